@@ -29,6 +29,7 @@ if(SKBUILD)
   include(cmake/wheel.cmake)
 else()
   include(cmake/service.cmake)
+  include(cmake/debian.cmake)
 endif()
 
 if(TENSORD_TESTS OR TENSORD_FUZZ)

@@ -5,10 +5,9 @@
 #include <CLI/Formatter.hpp>
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 
 #include "base/fail.hpp"
+#include "base/quantities.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
 
@@ -60,14 +59,13 @@ void add_common_options(CLI::App& app, Arguments& arguments) {
 
 Seconds parse_seconds(const std::string& option, const std::string& word, bool zero_allowed) {
   const std::string text = unmark(word);
-  double seconds = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
-  const std::string_view unit(end, text.data() + text.size());
-  if (error != std::errc() || !(unit.empty() || unit == "s") || std::isnan(seconds) || seconds < 0) {
-    throw CLI::ValidationError(option, quote(text) + " is not a number of seconds, such as 30, 0.5 or inf");
+  if (text == "inf") return kForever;
+  try {
+    if (const Seconds time = parse_duration(text); zero_allowed || time.count() > 0) return time;
+  } catch (const Error& error) {
+    throw CLI::ValidationError(option, error.what());
   }
-  if (seconds == 0 && !zero_allowed) throw CLI::ValidationError(option, "it must be above 0");
-  return Seconds(seconds);
+  throw CLI::ValidationError(option, "it must be above 0");
 }
 
 void add_seconds(CLI::App& app, const std::string& option, Seconds& target, bool zero_allowed,

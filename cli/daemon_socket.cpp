@@ -10,13 +10,16 @@ namespace tensord::cli {
 DaemonSocket find_socket(const std::string& given) {
   if (!given.empty()) return {given};
   if (std::string path = wire::socket_from_environment(); !path.empty()) return {path};
-  if (wire::connect_to(wire::kSystemSocket) || !wire::nobody_listens(errno)) return {wire::kSystemSocket};
-  return {wire::user_socket(), true};
+  const auto is_vacant = [](const std::string& path) { return !wire::connect_to(path) && wire::nobody_listens(errno); };
+  if (!is_vacant(wire::kSystemSocket)) return {wire::kSystemSocket};
+  // Only looking must not make the folder, which a container's read-only root would refuse.
+  if (std::string path = wire::user_socket_path(); is_vacant(path)) return {path, true};
+  return {wire::user_socket()};
 }
 
 Client connect_to_running(const std::string& given) {
   const DaemonSocket socket = find_socket(given);
-  if (socket.on_demand && !wire::connect_to(socket.path) && wire::nobody_listens(errno)) {
+  if (socket.on_demand) {
     fail(Code::unavailable, "no daemon is running, neither at ", quote(wire::kSystemSocket), " nor at ",
          quote(socket.path), "; connect() and tensorctl put start your own, and --socket names another");
   }

@@ -6,7 +6,7 @@ namespace tensord::cli {
 
 struct DaemonSocket {
   std::string path;
-  // Whether connect() would start the user's own daemon there.
+  // No daemon is running, and connect() would start the user's own there.
   bool on_demand = false;
 };
 

@@ -19,16 +19,17 @@ using Samples = std::vector<Metrics::Sample>;
 
 // Why nothing can be reached at the socket, or nothing if something can.
 std::optional<Finding> check_path(const DaemonSocket& socket) {
+  if (socket.on_demand) {
+    return Finding{"socket", Verdict::absent,
+                   cat("no daemon is running; connect() starts your own at ", quote(socket.path)),
+                   "to share one between users, run systemctl enable --now tensord.socket"};
+  }
   if (wire::connect_to(socket.path)) return std::nullopt;
   const int error = errno;
   const std::string path = quote(socket.path);
   if (!wire::nobody_listens(error)) {
     return Finding{"socket", Verdict::failed, cat("cannot connect to ", path, ": ", describe_errno(error)),
                    "give this user the right to write the socket and to enter each folder above it"};
-  }
-  if (socket.on_demand) {
-    return Finding{"socket", Verdict::absent, cat("no daemon is running; connect() starts your own at ", path),
-                   "to share one between users, run systemctl enable --now tensord.socket"};
   }
   struct stat file {};
   if (::stat(socket.path.c_str(), &file) != 0) {
@@ -55,10 +56,13 @@ bool may_write(const Client& client, const PoolInfo& pool) {
   }
 }
 
+bool is_removed(const PoolInfo& pool) { return pool.capacity_bytes == 0; }
+
 Finding check_rights(const Client& client, const std::vector<PoolInfo>& pools) {
   std::string written;
   std::string read;
   for (const PoolInfo& pool : pools) {
+    if (is_removed(pool)) continue;
     std::string& list = may_write(client, pool) ? written : read;
     list += cat(list.empty() ? "" : ", ", quote(pool.name));
   }
@@ -104,7 +108,7 @@ void check_limits(const Samples& samples, std::vector<Finding>& findings) {
   const std::uint64_t budget = value_of(samples, "tensord_descriptors_limit").value_or(0);
   const std::string usage = cat("the daemon has ", descriptors, " of its ", budget, " descriptors in use");
   if (constexpr std::uint64_t kFew = 1024; budget < kFew || is_near(descriptors, budget)) {
-    warn(usage, "raise its hard ulimit -n, or LimitNOFILE and FileDescriptorStoreMax, and restart it");
+    warn(usage, "raise its hard ulimit -n, or LimitNOFILE and FileDescriptorStoreMax (up to 10,000), and restart it");
   }
   if (findings.size() == before) findings.push_back({"limits", Verdict::ok, usage});
 }
@@ -112,7 +116,13 @@ void check_limits(const Samples& samples, std::vector<Finding>& findings) {
 void check_memory(const std::vector<PoolInfo>& pools, const Samples& samples, std::vector<Finding>& findings) {
   const std::size_t before = findings.size();
   for (const PoolInfo& pool : pools) {
-    if (!is_near(pool.used_bytes, pool.capacity_bytes)) continue;
+    if (is_removed(pool)) {
+      findings.push_back(
+          {"memory", Verdict::warning,
+           cat("pool ", quote(pool.name), " is no longer in the config, and keeps ", format_bytes(pool.reserved_bytes)),
+           "remove its names and end its holders, or put it back into the config and restart the daemon"});
+    }
+    if (is_removed(pool) || !is_near(pool.used_bytes, pool.capacity_bytes)) continue;
     findings.push_back({"memory", Verdict::warning,
                         cat("pool ", quote(pool.name), " has ", format_bytes(pool.used_bytes), " of its ",
                             format_bytes(pool.capacity_bytes), " in use"),

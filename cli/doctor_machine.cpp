@@ -28,9 +28,9 @@ std::string chosen_in(const char* path) {
 Finding check_huge_pages() {
   constexpr const char* kSetting = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
   const int error = memory::try_huge_page();
-  if (error == 0) return {"huge pages", Verdict::ok, "large buffers get 2 MiB pages"};
+  if (error == 0) return {"huge_pages", Verdict::ok, "large buffers get 2 MiB pages"};
   const std::string setting = chosen_in(kSetting);
-  return {"huge pages", Verdict::warning,
+  return {"huge_pages", Verdict::warning,
           cat("large buffers get small pages, so attaching is slower: ", describe_errno(error)),
           setting == "deny" ? cat("write never or advise to ", kSetting)
           : error != EINVAL ? "free some memory, or write 1 to /proc/sys/vm/compact_memory"
@@ -59,14 +59,14 @@ Finding check_gpus() {
     }
   } catch (const Error& error) {
     if (!list.empty()) {
-      return {"GPUs", Verdict::warning, error.what(),
+      return {"gpus", Verdict::warning, error.what(),
               "update the driver, or hide that GPU from the daemon with CUDA_VISIBLE_DEVICES"};
     }
-    return {"GPUs", Verdict::absent, error.what(),
+    return {"gpus", Verdict::absent, error.what(),
             "only cuda pools need one: a build with CUDA, NVIDIA's driver, and access to /dev/nvidia* for daemon and "
             "clients"};
   }
-  return {"GPUs", Verdict::ok, cat("cuda pools can use ", list)};
+  return {"gpus", Verdict::ok, cat("cuda pools can use ", list)};
 }
 
 }  // namespace tensord::cli

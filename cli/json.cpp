@@ -7,6 +7,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+// A script that passed 0 to kill would signal its own process group.
+Json pid_or_null(std::int32_t pid) { return pid != 0 ? Json(pid) : Json(); }
+
 Json record(const Status& status) {
   return {{"pid", status.pid},         {"version", status.version}, {"socket", status.socket},
           {"uptime", status.uptime},   {"clients", status.clients}, {"names", status.names},
@@ -46,7 +49,7 @@ Json record(const NameInfo& info) {
 
 Json record(const ClientInfo& client) {
   return {{"id", client.id},
-          {"pid", client.pid},
+          {"pid", pid_or_null(client.pid)},
           {"uid", client.uid},
           {"user", user_name(client.uid)},
           {"command", client.command},
@@ -99,11 +102,11 @@ Json record(const Removed& removed) { return Json::object({{"removed", removed.n
 Json record(const Trimmed& trimmed) { return Json::object({{"trimmed_bytes", trimmed.bytes}}); }
 
 Json record(const EndInfo& end, const Traffic& traffic, bool receives) {
-  Json result{{"id", end.id},   {"client", end.client},       {"pid", end.pid},
+  Json result{{"id", end.id},   {"client", end.client},       {"pid", pid_or_null(end.pid)},
               {"uid", end.uid}, {"user", user_name(end.uid)}, {"command", end.command},
               {"age", end.age}, {"messages", end.messages},   {"rate", traffic.rates.at(end.id)}};
   if (!receives) return result;
-  result.update({{"policy", end.policy == Policy::latest ? "latest" : "block"},
+  result.update({{"policy", to_string(end.policy)},
                  {"depth", end.depth},
                  {"queued", end.queued},
                  {"kept", end.kept},

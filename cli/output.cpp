@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include "base/descriptors.hpp"
 #include "base/fail.hpp"
 #include "base/text.hpp"
 
@@ -33,10 +34,8 @@ int write_all(int fd, std::string_view text) {
 void prepare_output() {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  // The number of a closed stream would go to the daemon's socket or to a segment, and the output with it.
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
-  }
+  // Read-only, so that printing to one that was closed is still an error.
+  open_standard_streams(O_RDONLY);
 }
 
 void print(std::string_view text) {

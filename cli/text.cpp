@@ -1,4 +1,3 @@
-#include <pwd.h>
 
 #include <algorithm>
 #include <array>
@@ -74,7 +73,7 @@ std::string describe(const std::vector<PoolInfo>& pools) {
                {"USED", kRight},
                {"POOLED", kRight},
                {"BUFFERS", kRight},
-               {"HITS", kRight}});
+               {"HIT RATIO", kRight}});
   for (const PoolInfo& pool : pools) {
     table.add({pool.name, std::string(to_string(pool.memory)), format_bytes(pool.capacity_bytes),
                format_bytes(pool.reserved_bytes), format_bytes(pool.used_bytes), format_bytes(pool.pooled_bytes),
@@ -184,10 +183,7 @@ std::string describe(const Traffic& traffic) {
   for (const ChannelInfo& channel : traffic.channels) {
     const auto add = [&](const EndInfo& end, bool receives) {
       const auto if_receives = [receives](const std::string& text) { return receives ? text : "-"; };
-      table.add({channel.name,
-                 !receives                      ? "sender"
-                 : end.policy == Policy::latest ? "latest"
-                                                : "block",
+      table.add({channel.name, receives ? std::string(to_string(end.policy)) : "sender",
                  end.pid == 0 ? "-" : cat(end.pid), user_name(end.uid), cat(end.messages), format_rate(traffic, end),
                  if_receives(cat(end.queued, "/", end.depth)), if_receives(cat(end.kept)),
                  if_receives(cat(end.dropped)), end.command.empty() ? "-" : end.command});
@@ -223,18 +219,6 @@ std::string shorten(const std::string& table, std::size_t size, std::size_t shar
 }
 
 }  // namespace
-
-std::string user_name(std::uint32_t uid) {
-  // A lookup may go to a directory server, and a listing asks about the same few users many times.
-  static std::map<std::uint32_t, std::string> known;
-  const auto [entry, is_new] = known.try_emplace(uid, cat(uid));
-  if (const passwd* user = is_new ? ::getpwuid(uid) : nullptr) entry->second = user->pw_name;
-  return entry->second;
-}
-
-std::string to_string(Finding::Verdict verdict) {
-  return std::array{"ok", "absent", "warning", "failed"}.at(static_cast<std::size_t>(verdict));
-}
 
 std::string to_text(const Overview& overview, std::size_t rows) {
   const Status& status = overview.status;

@@ -32,7 +32,14 @@ NameDetails show(const Client& client, const std::string& name) {
   for (int attempt = 1;; ++attempt) {
     NameInfo info = client.info(name);
     std::vector<ClientInfo> holders = client.clients(name);
-    const Value value = client.get(name);
+    Value value;
+    try {
+      value = client.get(name);
+    } catch (const Error& error) {
+      // Its GPU is not visible here.
+      if (error.code() != Code::unsupported) throw;
+      return {std::move(info), {}, {}, std::move(holders)};
+    }
     if (value.revision() == info.revision || attempt == kAttempts) {
       return {std::move(info), value.meta(), entries_of(value), std::move(holders)};
     }

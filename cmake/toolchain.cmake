@@ -25,6 +25,8 @@ add_link_options(-Wl,--gc-sections -Wl,--as-needed)
 if(TENSORD_WERROR)
   add_compile_options(-Werror)
 endif()
+# It joins loads of fields that were just stored one by one, and the processor then waits for those stores.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-tree-slp-vectorize>)
 # GCC 12 reports overlapping copies in ordinary std::string concatenation (GCC bug 105329).
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)

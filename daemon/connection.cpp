@@ -22,6 +22,14 @@ constexpr std::size_t kMostUnreadDescriptors = 2 * wire::kMaxDescriptors;
 
 constexpr std::size_t kLargestKeptFrame = 64 * kKiB;
 
+wire::Request decode_request(std::string_view frame) {
+  wire::Request request;
+  if (!wire::decode(frame, request)) {
+    fail(Code::invalid_argument, "malformed frame: its ", frame.size(), " bytes are not a tensord.v1.Request");
+  }
+  return request;
+}
+
 }  // namespace
 
 Connection::Connection(EventLoop& loop, ReaderWatch& readers, Account& account, Fd socket, broker::Peer peer_of_socket,
@@ -77,12 +85,13 @@ void Connection::refuse(const Error& error) {
 }
 
 bool Connection::handle_next_frame() {
+  // It was posted before the frame was sent, which may be its Cancel.
+  if (mailbox_open_) handle_posted_request();
   const std::optional<std::string_view> frame = inbox_.next_frame();
   if (!frame) return false;
-  wire::Request request;
-  if (!wire::decode(*frame, request)) {
-    fail(Code::invalid_argument, "malformed frame: its ", frame->size(), " bytes are not a tensord.v1.Request");
-  }
+  wire::Request request = decode_request(*frame);
+  // Before the reply leaves, since the next request may follow it at once.
+  open_mailbox();
   std::vector<Fd> descriptors = request.descriptors != 0 ? inbox_.take_descriptors() : std::vector<Fd>();
   const AtExit close_the_rest([&] { account_.closer.close(descriptors); });
   if (!descriptors.empty() && account_.closer_is_stuck()) {
@@ -98,10 +107,54 @@ bool Connection::handle_next_frame() {
   return true;
 }
 
+void Connection::use_mailbox(shared::Mailbox& mailbox, MailboxWatch& watch) {
+  mailbox.reset();
+  mailbox_ = &mailbox;
+  mailboxes_ = &watch;
+}
+
+void Connection::open_mailbox() {
+  if (mailbox_ == nullptr || !mailboxes_->is_polled() || std::exchange(mailbox_open_, true)) return;
+  mailbox_->open();
+  mailboxes_->add(*this);
+}
+
+void Connection::close_mailbox() {
+  mailbox_open_ = false;
+  mailbox_->close();
+  mailboxes_->remove(*this);
+  serve_mailbox();
+}
+
+void Connection::serve_mailbox() {
+  try {
+    handle_posted_request();
+    if (mailbox_open_ && congested()) close_mailbox();
+  } catch (const Error& error) {
+    refuse(error);
+  }
+}
+
+void Connection::handle_posted_request() {
+  shared::Mailbox::Copy copy;
+  const std::optional<std::string_view> posted = mailbox_->take(copy);
+  if (!posted) return;
+  wire::Request request = decode_request(*posted);
+  if (request.descriptors != 0) fail(Code::invalid_argument, "malformed frame: a mailbox carries no descriptors");
+  posted_ = request.id;
+  std::vector<Fd> none;
+  owner_.on_request(*this, std::move(request), none);
+  if (std::exchange(posted_, std::nullopt)) mailbox_->pass();
+}
+
 void Connection::send(const wire::Reply& reply, std::vector<Fd> descriptors) {
   if (deaf_) return;
   current_.bytes.clear();
   wire::append_frame(reply, current_.bytes);
+  if (posted_ == reply.id && descriptors.empty() && queue_.empty() &&
+      mailbox_->answer(std::string_view(current_.bytes).substr(wire::kHeaderBytes))) {
+    return posted_.reset();
+  }
   current_.sent = 0;
   current_.descriptors = std::move(descriptors);
   if (queue_.empty() && send_part(current_)) {
@@ -226,6 +279,9 @@ void Connection::go_deaf() {
 void Connection::end() {
   if (std::exchange(ended_, true)) return;
   go_deaf();
+  if (std::exchange(mailbox_open_, false)) mailboxes_->remove(*this);
+  if (mailbox_ != nullptr) std::exchange(mailbox_, nullptr)->reset();
+  posted_.reset();
   while (inbox_.descriptors() > 0) {
     std::vector<Fd> batch = inbox_.take_descriptors();
     account_.closer.close(batch);

@@ -7,6 +7,7 @@
 
 #include "broker/records.hpp"
 #include "daemon/account.hpp"
+#include "daemon/mailbox_watch.hpp"
 #include "daemon/reader_watch.hpp"
 #include "wire/socket.hpp"
 
@@ -35,6 +36,13 @@ class Connection {
   ~Connection();
 
   void send(const wire::Reply& reply, std::vector<Fd> descriptors = {});
+  // From now on its client can also post requests there, which must stay mapped until the connection has ended.
+  void use_mailbox(shared::Mailbox& mailbox, MailboxWatch& watch);
+  // For that watch.
+  [[nodiscard]] bool has_posted() const { return mailbox_->is_posted(); }
+  void serve_mailbox();
+  void close_mailbox();
+
   // Whether its user is within the limit for unread descriptors, and whether its next reply may bring any.
   [[nodiscard]] bool within_descriptor_limit();
   [[nodiscard]] bool takes_descriptors();
@@ -59,6 +67,8 @@ class Connection {
 
   void serve(bool may_receive);
   bool handle_next_frame();
+  void open_mailbox();
+  void handle_posted_request();
   bool send_part(Unsent& frame);
   void flush();
   bool reader_keeps_up(std::size_t more);
@@ -75,6 +85,12 @@ class Connection {
   Fd socket_;
   Watch watch_;
   wire::Inbox inbox_;
+  shared::Mailbox* mailbox_ = nullptr;
+  MailboxWatch* mailboxes_ = nullptr;
+  bool mailbox_open_ = false;
+  // While it is being handled and has no answer, the request that came through the mailbox.
+  std::optional<broker::RequestId> posted_;
+
   Unsent current_;
   std::deque<Unsent> queue_;
   std::size_t queued_bytes_ = 0;

@@ -6,10 +6,23 @@
 #include "base/fd.hpp"
 #include "base/time.hpp"
 
-// Boost.Asio, behind an interface that is quick to compile.
+// epoll for descriptors, and Boost.Asio for workers and signals. Asio's reactor would make one more system call for
+// each request, because it can wait for a socket without reading it only by arming it again.
 namespace tensord::daemon {
 
 using Task = std::function<void()>;
+
+// Work that arrives in shared memory, and so only while the loop is polling for it.
+class Polled {
+ public:
+  // Returns whether there was any.
+  virtual bool poll() = 0;
+  // Comes before each sleep.
+  virtual void stop_polling() = 0;
+
+ protected:
+  ~Polled() = default;
+};
 
 // One thread runs every callback. Only post() and work() may be called from others.
 class EventLoop {
@@ -18,8 +31,8 @@ class EventLoop {
   ~EventLoop();
 
   // Returns after stop(). It polls for up to `spin` before each sleep, while that pays.
-  void run(Nanos spin);
-  void stop();
+  void run(Nanos spin, Polled& polled);
+  void stop() { stopped_ = true; }
   // Waits for the work under way, and drops the rest.
   void stop_workers();
 
@@ -32,8 +45,14 @@ class EventLoop {
 
  private:
   friend class Watch;
-  struct Asio;
-  std::unique_ptr<Asio> asio_;
+  struct Threads;
+
+  // Returns whether it called anyone back.
+  bool dispatch(int milliseconds);
+
+  Fd epoll_;
+  bool stopped_ = false;
+  std::unique_ptr<Threads> threads_;
 };
 
 // Calls back when a descriptor, which outlives it, is ready. It may be destroyed inside a callback.
@@ -49,11 +68,12 @@ class Watch {
   void await_writable();
 
  private:
+  friend class EventLoop;
   struct State;
   std::shared_ptr<State> state_;
 };
 
-// Asio's own timers wake the process every five minutes once one has been used.
+// Calls back at an instant.
 class Alarm {
  public:
   Alarm(EventLoop& loop, Task on_time);

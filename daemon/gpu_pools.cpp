@@ -1,8 +1,8 @@
 #include "daemon/gpu_pools.hpp"
 
 #include "base/fail.hpp"
+#include "base/quantities.hpp"
 #include "base/text.hpp"
-#include "daemon/config/quantities.hpp"
 #include "daemon/log.hpp"
 #include "memory/cuda/cuda_provider.hpp"
 

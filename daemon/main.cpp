@@ -9,6 +9,8 @@
 #include <iostream>
 
 #include "base/at_exit.hpp"
+#include "base/descriptors.hpp"
+#include "base/quantities.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
 #include "daemon/keeper.hpp"
@@ -25,8 +27,17 @@ struct Arguments {
   bool check_config = false;
   bool no_keeper = false;
   bool on_demand = false;
-  double idle_exit = 0;
+  Nanos idle_exit = kNever;
 };
+
+Nanos idle_time(const std::string& word) {
+  try {
+    if (const auto time = static_cast<Nanos>(parse_duration(word).count()); time > 0) return time;
+  } catch (const Error& error) {
+    throw CLI::ValidationError("--idle-exit", error.what());
+  }
+  throw CLI::ValidationError("--idle-exit", "it must be above 0");
+}
 
 std::string choose_socket(const Arguments& arguments, const Config& config) {
   for (const std::string& path : {arguments.socket, config.socket, wire::socket_from_environment()}) {
@@ -52,15 +63,8 @@ void detach() {
   if (::chdir("/") != 0) fail_errno("cannot change to /");
 }
 
-// Or what is opened next would take the place of one, and get the log written into it.
-void open_standard_streams() {
-  for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; ++stream) {
-    if (::fcntl(stream, F_GETFD) < 0 && ::open("/dev/null", O_RDWR) != stream) fail_errno("cannot open /dev/null");
-  }
-}
-
 int run(const Arguments& arguments, char** command) {
-  open_standard_streams();
+  open_standard_streams(O_RDWR);
   Supervisor supervisor(!arguments.on_demand && !arguments.check_config);
   const bool detaches = arguments.on_demand && !supervisor.is_keeper();
   // Whatever the client had open must not stay open as long as the daemon runs.
@@ -97,9 +101,7 @@ int run(const Arguments& arguments, char** command) {
   // The keeper may have started it by way of a descriptor.
   ::prctl(PR_SET_NAME, "tensord");
   raise_descriptor_limit();
-  Server(config, config_file, listener, supervisor, inherit(config, identity, supervisor),
-         arguments.idle_exit > 0 ? from_seconds(arguments.idle_exit) : kNever)
-      .run();
+  Server(config, config_file, listener, supervisor, inherit(config, identity, supervisor), arguments.idle_exit).run();
   return 0;
 }
 
@@ -109,15 +111,20 @@ int run(const Arguments& arguments, char** command) {
 int main(int argc, char** argv) {
   tensord::daemon::Arguments arguments;
   CLI::App app("Owns this machine's tensor memory and lends it to processes. Stays in the foreground.", "tensord");
-  app.add_option("--config", arguments.config, "TOML file with the pools (default: one pool of half the memory)")
+  // As from a shell variable that is not set.
+  const auto refuse_empty = [](const std::string& word) { return word.empty() ? "the value is empty" : ""; };
+  app.add_option("--config", arguments.config, "TOML file with the pools (default: half the memory, and each device)")
+      ->check(refuse_empty)
       ->type_name("FILE");
   app.add_option("--socket", arguments.socket,
                  "Where to listen (default: from the config, TENSORD_SOCKET, or this user's own)")
+      ->check(refuse_empty)
       ->type_name("PATH");
   app.add_flag("--check-config", arguments.check_config, "Check the configuration and exit");
-  app.add_option("--idle-exit", arguments.idle_exit, "Exit after this long without a client, a name or a ticket")
-      ->type_name("SECONDS")
-      ->check(CLI::PositiveNumber.description(""));
+  app.add_option_function<std::string>(
+         "--idle-exit", [&](const std::string& word) { arguments.idle_exit = tensord::daemon::idle_time(word); },
+         "Exit after this long without a client, a name or a ticket")
+      ->type_name("SECONDS");
   app.add_flag("--no-keeper", arguments.no_keeper, "Run as one process, whose death outside systemd loses everything");
   // Between the client library and the daemon, and not for users.
   app.add_flag("--on-demand", arguments.on_demand)->group("");

@@ -7,19 +7,9 @@
 #include <array>
 #include <span>
 
-#include "base/fail.hpp"
+#include "base/descriptors.hpp"
 
 namespace tensord::daemon {
-namespace {
-
-Fd new_epoll() {
-  Fd epoll(::epoll_create1(EPOLL_CLOEXEC));
-  if (!epoll) fail_errno("cannot make an epoll instance");
-  return epoll;
-}
-
-}  // namespace
-
 bool all_read(int socket) {
   // This counts the kernel's memory, hundreds of bytes for each write. While it wakes us for the last one, 1 is left.
   int bytes = 0;

@@ -4,6 +4,7 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
+#include "daemon/heap.hpp"
 #include "daemon/log.hpp"
 #include "wire/failure.hpp"
 
@@ -92,7 +93,7 @@ void Server::run() {
   log::info("serving on ", printable(listener_.path()), " as pid ", ::getpid());
   listening_.await_readable();
   carry_out();
-  loop_.run(spin_);
+  loop_.run(spin_, mailboxes_);
 }
 
 void Server::on_alarm() {
@@ -194,6 +195,7 @@ void Server::watch_memory(std::uint64_t grown) {
   grown_since_check_ += grown;
   if (grown_since_check_ < kMiB) return;
   grown_since_check_ = 0;
+  enlarge_heap_pages();
   std::string shortage = segments_.memory_shortage();
   short_of_memory_ = !shortage.empty();
   broker_.set_memory_shortage(std::move(shortage));

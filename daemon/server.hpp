@@ -105,6 +105,7 @@ class Server final : Connection::Owner {
   Alarm heartbeat_;
   std::optional<MetricsEndpoint> metrics_endpoint_;
   ReaderWatch readers_{loop_};
+  MailboxWatch mailboxes_{spin_};
   std::map<broker::Uid, Account> accounts_;
   std::map<const Connection*, std::unique_ptr<Connection>> connections_;
   std::unordered_map<broker::ClientId, Client> clients_;

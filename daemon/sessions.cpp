@@ -125,6 +125,7 @@ void Server::adopt(broker::ClientId client, std::unique_ptr<Lifeline> lifeline, 
 void Server::connect(broker::ClientId client, Connection& connection) {
   connection.client = client;
   clients_.at(client).connection = &connection;
+  connection.use_mailbox(clients_.at(client).lifeline->ledger().header().mailbox, mailboxes_);
   assume_mapped(connection);
 }
 

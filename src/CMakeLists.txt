@@ -40,4 +40,4 @@ target_link_libraries(tensord_proto PUBLIC protobuf::libprotobuf-lite)
 tensord_library(wire tensord_base)
 target_link_libraries(tensord_wire PRIVATE tensord_proto Boost::headers)
 
-tensord_library(broker tensord_wire tensord_shared)
+tensord_library(broker tensord_wire tensord_shared Boost::headers)

@@ -64,6 +64,7 @@ endif()
 if(TARGET tensord_cuda_header)
   add_subdirectory(cuda_double)
   tensord_test(cuda tensord::client test_support tensord_cuda_header)
+  add_dependencies(cuda_test tensorctl)
   target_include_directories(cuda_test PRIVATE ${PROJECT_SOURCE_DIR}/client/src)
 else()
   # For scripts/test, which asks for it by name.

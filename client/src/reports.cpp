@@ -1,8 +1,8 @@
 // The client's calls that describe the daemon and what it holds.
 
-#include "base/text.hpp"
 #include "connection/client_state.hpp"
 #include "storage/value_codec.hpp"
+#include "wire/failure.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord {
@@ -69,7 +69,7 @@ NameInfo Client::info(std::string_view name) const {
   Session& session = ClientState::of(*this).session();
   std::optional<NameInfo> info;
   for_each_name(session, name, true, [&](wire::NameRecord& record) { info = info_of(session, record); });
-  if (!info) fail(Code::not_found, "there is no name ", quote(name));
+  if (!info) throw wire::no_such_name(name);
   return *info;
 }
 

@@ -1,31 +1,25 @@
 #include "daemon/config/config.hpp"
 
 #include <sys/un.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <numeric>
-#include <span>
 
 #include "base/fail.hpp"
 #include "base/text.hpp"
 #include "daemon/config/config_text.hpp"
-#include "daemon/config/principals.hpp"
-#include "daemon/config/quantities.hpp"
+#include "daemon/config/setting.hpp"
+#include "shared/ledger.hpp"
+#include "wire/limits.hpp"
 
 namespace tensord::daemon {
 namespace {
 
-constexpr std::size_t kMostPools = 64;
 constexpr std::size_t kLongestPoolName = 64;
-constexpr std::size_t kLongestPrefix = 1024;  // As long as a name.
 constexpr std::size_t kLongestSocket = sizeof(sockaddr_un::sun_path) - 1;
 constexpr std::chrono::milliseconds kLongestSpin(10);
-constexpr std::uint64_t kLeastQueuedBytes = 64 * kMiB;  // Twice the largest reply.
+constexpr std::uint64_t kLeastQueuedBytes = 2 * wire::kMaxReplyBytes;
 
-using Words = std::span<const std::string_view>;
 constexpr auto kTopKeys =
     std::to_array<std::string_view>({"socket", "log_level", "linger", "spin", "metrics", "limits", "pool"});
 constexpr auto kLimitKeys =
@@ -37,145 +31,6 @@ constexpr auto kPoolKeys =
 // The keys that only one kind of memory has.
 constexpr auto kKindKeys = std::to_array<std::pair<std::string_view, Memory>>(
     {{"backing", Memory::shm}, {"huge_pages", Memory::shm}, {"heap", Memory::dma}, {"device", Memory::cuda}});
-
-bool is_among(std::string_view word, Words words) { return std::find(words.begin(), words.end(), word) != words.end(); }
-
-// "a, b or c".
-std::string either(Words words) {
-  std::string text(words.front());
-  for (std::size_t i = 1; i < words.size(); ++i) text += cat(i + 1 < words.size() ? ", " : " or ", words[i]);
-  return text;
-}
-
-// Capitals in `typed` count as small letters.
-std::size_t edit_distance(std::string_view typed, std::string_view known) {
-  std::vector<std::size_t> row(known.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : typed) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      const std::size_t replaced =
-          diagonal + (std::tolower(static_cast<unsigned char>(letter)) == known[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
-std::string suggestion(std::string_view typed, Words known) {
-  const auto distance = [&](std::string_view word) { return edit_distance(typed, word); };
-  const std::string_view nearest = std::ranges::min(known, {}, distance);
-  if (distance(nearest) <= std::max<std::size_t>(2, nearest.size() / 3)) return cat("did you mean '", nearest, "'?");
-  return "use " + either(known);
-}
-
-// A value in the file, which knows where it stands so that every error can say so.
-class Setting {
- public:
-  Setting(std::string_view file, const toml::node& node, std::string_view key = {}, std::string path = {})
-      : file_(file), node_(&node), key_(key), path_(std::move(path)) {}
-
-  [[nodiscard]] std::string_view key() const { return key_; }
-  [[nodiscard]] bool is_table() const { return node_->is_table(); }
-
-  [[noreturn]] void refuse(std::string_view why, Code code = Code::invalid_argument) const {
-    fail(code, file_, ":", node_->source().begin.line, ": ", path_, ": ", why);
-  }
-
-  // A table's settings, in file order.
-  [[nodiscard]] std::vector<Setting> members() const {
-    std::vector<Setting> members;
-    for (const auto& [key, node] : *node_->as_table()) {
-      members.emplace_back(file_, node, key.str(), cat(path_, path_.empty() ? "" : ".", printable(key.str())));
-    }
-    std::sort(members.begin(), members.end(), [](const Setting& left, const Setting& right) {
-      return left.node_->source().begin < right.node_->source().begin;
-    });
-    return members;
-  }
-
-  // A list's elements. Any other value stands for a list of one.
-  [[nodiscard]] std::vector<Setting> elements() const {
-    if (!node_->is_array()) return {*this};
-    std::vector<Setting> elements;
-    for (const toml::node& element : *node_->as_array()) elements.emplace_back(file_, element, key_, path_);
-    return elements;
-  }
-
-  [[nodiscard]] bool boolean() const {
-    if (!node_->is_boolean()) refuse_type("true or false, without quotes");
-    return node_->as_boolean()->get();
-  }
-
-  [[nodiscard]] const std::string& string(std::string_view wanted) const {
-    if (!node_->is_string()) refuse_type(wanted);
-    const std::string& text = node_->as_string()->get();
-    if (text.find('\0') != std::string::npos) refuse(quote(text) + " has a NUL character; remove it");
-    return text;
-  }
-
-  // The choice that was typed, in either case.
-  [[nodiscard]] std::string_view choice(std::initializer_list<std::string_view> choices) const {
-    const std::string& text = string(either(choices) + ", in quotes");
-    for (const std::string_view known : choices) {
-      if (edit_distance(text, known) == 0) return known;
-    }
-    refuse(cat("unknown value ", quote(text), "; use ", either(choices)));
-  }
-
-  [[nodiscard]] std::uint64_t size(std::uint64_t whole) const {
-    return parse(R"(a size such as "8GiB")", [&](const std::string& text) { return parse_size(text, whole); });
-  }
-
-  [[nodiscard]] std::chrono::nanoseconds duration() const { return parse(R"(a time such as "30s")", parse_duration); }
-
-  [[nodiscard]] std::uint64_t count() const { return parse("a number such as 1000", parse_count); }
-
-  [[nodiscard]] Address address() const { return parse(R"(an address such as "127.0.0.1:9464")", parse_address); }
-
-  [[nodiscard]] broker::Principals principals() const {
-    broker::Principals principals;
-    for (const Setting& element : elements()) {
-      element.parse(R"(a user name, a uid, "@group" or "*")",
-                    [&](const std::string& text) { add_principal(principals, text); });
-    }
-    return principals;
-  }
-
-  // Numbers go through the same parsers as strings, so that 1000 and "1000" cannot come to differ.
-  [[nodiscard]] std::string string_or_number(std::string_view wanted) const {
-    if (node_->is_integer()) return cat(node_->as_integer()->get());
-    if (!node_->is_floating_point()) return string(wanted);
-    std::array<char, 32> digits{};
-    return {digits.data(), std::to_chars(digits.begin(), digits.end(), node_->as_floating_point()->get()).ptr};
-  }
-
- private:
-  [[noreturn]] void refuse_type(std::string_view wanted) const {
-    const char* found = node_->is_string()    ? "a string"
-                        : node_->is_number()  ? "a number"
-                        : node_->is_boolean() ? "a boolean"
-                        : node_->is_array()   ? "a list"
-                        : node_->is_table()   ? "a table"
-                                              : "a date or time";
-    refuse(cat("this is ", found, "; write ", wanted));
-  }
-
-  template <class Parser>
-  std::invoke_result_t<Parser, std::string> parse(std::string_view wanted, Parser parser) const {
-    const std::string text = string_or_number(wanted);
-    try {
-      return parser(text);
-    } catch (const Error& error) {
-      refuse(error.what(), error.code());
-    }
-  }
-
-  std::string_view file_;
-  const toml::node* node_;
-  std::string_view key_;
-  std::string path_;  // Such as "pool.default.capacity".
-};
 
 PoolSettings default_pool(std::string_view name, std::uint64_t memory_limit) {
   return {.pool = {.name = std::string(name), .capacity = memory_limit / 2}};
@@ -195,6 +50,7 @@ std::string read_device(const Setting& setting) {
   const bool numbered = text.starts_with("cuda:") && text.size() > 5 && text.size() < 10 &&
                         text.find_first_not_of("0123456789", 5) == std::string::npos;
   if (numbered || text.starts_with("GPU-")) return text;
+  if (text == "cuda") return "cuda:0";
   // The driver gives the UUID of a MIG instance as it does a GPU's.
   if (text.starts_with("MIG-")) return "GPU" + text.substr(3);
   setting.refuse(cat(quote(text), " is not a GPU; write ", kExample));
@@ -227,8 +83,8 @@ std::vector<std::string> read_prefixes(const Setting& setting, const std::vector
   for (const Setting& element : setting.elements()) {
     const std::string& prefix = element.string(R"(a prefix such as "models/")");
     if (prefix.empty()) element.refuse(R"(an empty prefix would claim every name; write one such as "models/")");
-    if (prefix.size() > kLongestPrefix) {
-      element.refuse(cat("the prefix is longer than any name; write at most ", kLongestPrefix, " bytes"));
+    if (prefix.size() > wire::kMaxNameBytes) {
+      element.refuse(cat("the prefix is longer than any name; write at most ", wire::kMaxNameBytes, " bytes"));
     }
     for (const PoolSettings& other : other_pools) {
       for (const std::string& taken : other.pool.prefixes) {
@@ -303,7 +159,7 @@ std::vector<PoolSettings> read_pools(const Setting& setting, std::uint64_t memor
   if (!setting.is_table()) setting.refuse("not a table of pools; start each pool with a line such as [pool.default]");
   std::vector<PoolSettings> pools;
   for (const Setting& table : setting.members()) {
-    if (pools.size() == kMostPools) table.refuse(cat("too many pools; keep at most ", kMostPools));
+    if (pools.size() == shared::kMaxPools) table.refuse(cat("too many pools; keep at most ", shared::kMaxPools));
     pools.push_back(read_pool(table, memory_limit, pools));
   }
   return pools;
@@ -356,21 +212,6 @@ std::string read_socket(const Setting& setting) {
     setting.refuse(cat("the path is too long for a socket; write at most ", kLongestSocket, " bytes"));
   }
   return path;
-}
-
-toml::table parse_toml(const std::string& file, std::string_view text) {
-  try {
-    return toml::parse(text);
-  } catch (const toml::parse_error& error) {
-    const auto number = error.source().begin.line;
-    for (auto skipped = number; skipped > 1; --skipped) text.remove_prefix(text.find('\n') + 1);
-    const std::string_view line = text.substr(0, text.find('\n'));
-    const char* cure = line.find("\u00a0") != std::string_view::npos
-                           ? "replace its no-break spaces with plain ones"
-                           : R"(write each key once, with text in straight quotes: capacity = "8GiB")";
-    fail(Code::invalid_argument, file, ":", number, ": ", quote(line), " is not valid TOML (",
-         printable(error.description()), "); ", cure);
-  }
 }
 
 }  // namespace

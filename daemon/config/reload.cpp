@@ -27,7 +27,11 @@ void require_reloadable(const Config& running, const Config& next) {
   const auto refuse = [&](const auto&... what) {
     fail(Code::unsupported, what..., " while the daemon runs; undo that, or restart it");
   };
-  if (next.socket != running.socket) refuse("socket cannot change");
+  if (next.socket != running.socket) {
+    fail(Code::unsupported,
+         "socket cannot change while the daemon runs; undo that, or stop the daemon and start it again, which empties "
+         "it");
+  }
   if (next.spin != running.spin) refuse("spin cannot change");
   if (text_of(next.metrics) != text_of(running.metrics)) refuse("metrics cannot change");
   for (const PoolSettings& old : running.pools) {
@@ -37,6 +41,9 @@ void require_reloadable(const Config& running, const Config& next) {
   }
   for (const PoolSettings& now : next.pools) {
     if (find_pool(running, now.pool.name) == nullptr) refuse("pool ", quote(now.pool.name), " cannot be added");
+  }
+  if (next.add_device_pools != running.add_device_pools) {
+    refuse("a config gets pools for the machine's GPUs and DMA heaps only if it names no pool, and that cannot change");
   }
 }
 

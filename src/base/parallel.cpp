@@ -4,10 +4,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <exception>
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#include "base/at_exit.hpp"
 
 namespace tensord {
 
@@ -39,6 +42,15 @@ void parallel_for(std::size_t count, unsigned threads, const std::function<void(
     work();
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+void start_background_thread(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  const AtExit restore([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
+  std::thread(std::move(body)).detach();
 }
 
 }  // namespace tensord

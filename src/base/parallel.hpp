@@ -12,4 +12,7 @@ unsigned usable_cores();
 // tasks that have not begun, and is thrown here.
 void parallel_for(std::size_t count, unsigned threads, const std::function<void(std::size_t)>& task);
 
+// Starts a detached thread that leaves signals to the program's own. Throws std::system_error.
+void start_background_thread(std::function<void()> body);
+
 }  // namespace tensord

@@ -145,10 +145,8 @@ std::uint64_t Broker::slab_size(PoolId pool) const {
 }
 
 std::uint64_t Broker::quota_left(PoolId pool, Uid uid) const {
-  const auto& charged = state_.pools[pool].charged;
   const std::uint64_t quota = settings_.pools[pool].quota.value_or(UINT64_MAX);
-  const auto found = charged.find(uid);
-  return quota - std::min(quota, found == charged.end() ? 0 : found->second);
+  return quota - std::min(quota, balance_of(state_.pools[pool].charged, uid));
 }
 
 std::uint64_t Broker::room(PoolId pool) const {

@@ -108,7 +108,7 @@ void Broker::remove_client(ClientId client, Nanos now) {
     counters_[pool].hits += ledger.header().counters[pool].hits.load(std::memory_order_relaxed);
     counters_[pool].returned += ledger.header().counters[pool].returned.load(std::memory_order_relaxed);
   }
-  start_tickets_kept_by(client);
+  start_tickets_sponsored_by(client);
   commit(ClientRemoved{client});
   ledgers_.erase(client);
   finish_event();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <unordered_map>
 
 #include "base/sizes.hpp"
 #include "broker/figures.hpp"
@@ -238,7 +239,7 @@ class Broker {
   Outcome serve(Call& call, const wire::Share& share);
   Outcome serve(Call& call, const wire::Claim& claim);
   void remove_ticket(const std::string& ticket);
-  void start_tickets_kept_by(ClientId keeper);
+  void start_tickets_sponsored_by(ClientId sponsor);
   void expire_tickets();
 
   // gradients.cpp
@@ -258,7 +259,6 @@ class Broker {
   Outcome serve(Call& call, const wire::Leave& leave);
   Outcome serve(Call& call, const wire::ListLinks& list);
   Outcome serve(Call& call, const wire::OpenLink& open);
-  Outcome serve(Call& call, const wire::ListChannels& list);
   void require_right_to_join(const Call& call, const wire::Join& join) const;
   [[nodiscard]] bool may_block(const Peer& peer, PoolId pool) const;
   [[nodiscard]] bool may_link(const End& one, const End& other) const;
@@ -273,6 +273,10 @@ class Broker {
   std::vector<std::uint64_t> allowances_in(LaneId lane);
   [[nodiscard]] std::vector<std::uint64_t> charges_of(Uid uid) const;
   void review_allowances();
+
+  // channel_reports.cpp
+  Outcome serve(Call& call, const wire::ListChannels& list);
+  wire::Channels channels_seen_by(const Peer& asker);
   void add_counts(EndCounts& counts, LinkId link, Side side) const;
 
   // loans.cpp: what messages hold.
@@ -305,7 +309,6 @@ class Broker {
   Outcome serve(Call& call, const wire::ListClients& list);
   Outcome serve(Call& call, const wire::GetStatus& status);
   std::vector<wire::PoolRecord> pool_records();
-  wire::Channels channels_seen_by(const Peer& asker);
   [[nodiscard]] bool sees_holder(const Peer& asker, Uid holder, PoolId pool) const;
   [[nodiscard]] wire::ClientRecord describe(ClientId id,
                                             const std::function<bool(BufferId, const Buffer&)>& counts) const;

@@ -71,17 +71,15 @@ bool Broker::evict_for(const Call& call, const wire::Allocate& allocate, bool ou
   const PoolUsage& usage = state_.pools[pool];
   const std::uint64_t size = least_size(pool, allocate.length);
   const std::uint64_t segment_size = round_up(size, config.traits.granule);
-  const auto charged = usage.charged.find(call.uid);
   const std::uint64_t gap = is_small(pool, allocate.length) ? size : 0;
   std::uint64_t room_lacking = segment_size;
   if (!outside_pool) {
     const bool has_gap = gap != 0 && usage.gaps.find(gap);
     room_lacking = has_gap ? 0 : excess(reserved_for_buffers(pool) + segment_size, config.capacity);
   }
-  Shortfall shortfall(
-      state_, call.uid,
-      excess((charged == usage.charged.end() ? 0 : charged->second) + size, config.quota.value_or(UINT64_MAX)),
-      room_lacking, gap);
+  Shortfall shortfall(state_, call.uid,
+                      excess(balance_of(usage.charged, call.uid) + size, config.quota.value_or(UINT64_MAX)),
+                      room_lacking, gap);
 
   const auto is_held = [&](const Part& part) {
     collect_releases_on(part.buffer, 0);

@@ -26,9 +26,8 @@ Figures Broker::figures(const Peer& asker, Nanos now) {
   for (const auto& [uid, usage] : state_.users) {
     if (!trusted(asker) && uid != asker.uid) continue;
     const Peer user{.uid = uid};
-    const auto stored = state_.stored_bytes.find(uid);
     figures.users.push_back({uid, trusted(user), limits_of(user), usage, descriptors_of(uid), waits_.count(uid),
-                             stored == state_.stored_bytes.end() ? 0 : stored->second});
+                             balance_of(state_.stored_bytes, uid)});
   }
   finish_event();
   return figures;

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "broker/broker.hpp"
 #include "shared/control.hpp"
+#include "wire/limits.hpp"
 
 namespace tensord::broker {
 

@@ -221,8 +221,8 @@ Broker::Outcome Broker::serve(Call& call, const wire::Inspect& inspect) {
 }
 
 Broker::Outcome Broker::serve(Call& call, const wire::Borrow& borrow) {
-  constexpr std::size_t kMostAtOnce = 1024;
-  if (borrow.buffers.size() > kMostAtOnce) fail(Code::invalid_argument, "borrow at most ", kMostAtOnce, " at once");
+  if (borrow.buffers.size() > wire::kMaxBorrowed)
+    fail(Code::invalid_argument, "borrow at most ", wire::kMaxBorrowed, " at once");
   charge(call, {.holds = borrow.buffers.size()});
   std::vector<bool> lent;
   lent.reserve(borrow.buffers.size());

@@ -11,11 +11,6 @@ namespace {
 
 Topic topic_of(const std::string& name) { return {.kind = Topic::Kind::name, .name = name}; }
 
-// An ordinary outcome, too frequent to be worth an exception.
-wire::Failure no_such_name(const std::string& name) {
-  return wire::failure_of(Code::not_found, cat("there is no name ", quote(name)));
-}
-
 }  // namespace
 
 Broker::Outcome Broker::serve(Call& call, const wire::Put& put) {
@@ -84,7 +79,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::Get& get) {
   if (!expired(call, get.timeout)) return Wait{topic_of(get.name), later_by(call.since, get.timeout)};
 
   if (get.elect) fail(Code::timeout, "another caller is still making ", quote(get.name), "; wait longer");
-  wire::Failure failure = no_such_name(get.name);
+  wire::Failure failure = wire::failure_of(wire::no_such_name(get.name));
   if (existing != state_.names.end()) {
     failure.message = cat("the name ", quote(get.name), " has no revision above ", get.newer_than);
   }
@@ -95,7 +90,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::Get& get) {
 Broker::Outcome Broker::serve(Call& call, const wire::Remove& remove) {
   wire::check_name(remove.name);
   require_control_of_name(call, remove.name);
-  if (!state_.names.contains(remove.name)) return no_such_name(remove.name);
+  if (!state_.names.contains(remove.name)) return wire::failure_of(wire::no_such_name(remove.name));
   remove_name(remove.name);
   return wire::Done{};
 }

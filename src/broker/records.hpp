@@ -64,8 +64,8 @@ struct Ticket {
   StoredValue value;
   Nanos expiry = 0;
   std::uint32_t claims = 0;
-  // If there is a keeper, the ticket has no expiry until that has ended, and then lasts `ttl`.
-  ClientId keeper = 0;
+  // If there is a sponsor, the ticket has no expiry until that has ended, and then lasts `ttl`.
+  ClientId sponsor = 0;
   Nanos ttl = 0;
 
   bool operator==(const Ticket&) const = default;
@@ -202,9 +202,9 @@ struct TicketExpirySet {
   std::string ticket;
   Nanos expiry;
 };
-// One of the tickets of a keeper that has ended was claimed, so the others get their time to live again.
+// One of the tickets of a sponsor that has ended was claimed, so the others get their time to live again.
 struct TicketsRenewed {
-  ClientId keeper;
+  ClientId sponsor;
   Nanos at;
 };
 struct TicketRemoved {

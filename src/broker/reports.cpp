@@ -3,6 +3,7 @@
 #include "base/fail.hpp"
 #include "base/text.hpp"
 #include "broker/broker.hpp"
+#include "wire/failure.hpp"
 
 namespace tensord::broker {
 
@@ -11,9 +12,11 @@ using shared::HoldState;
 Broker::Outcome Broker::serve(Call& call, const wire::ListNames& list) {
   constexpr std::size_t kPage = 512;
   wire::Names page;
-  auto entry = list.after < list.prefix ? state_.names.lower_bound(list.prefix) : state_.names.upper_bound(list.after);
-  for (std::size_t seen = 0; entry != state_.names.end() && entry->first.starts_with(list.prefix); ++entry) {
-    const auto& [name, stored] = *entry;
+  const std::set<std::string>& sorted = state_.sorted_names;
+  auto entry = list.after < list.prefix ? sorted.lower_bound(list.prefix) : sorted.upper_bound(list.after);
+  for (std::size_t seen = 0; entry != sorted.end() && entry->starts_with(list.prefix); ++entry) {
+    const std::string& name = *entry;
+    const Name& stored = state_.names.at(name);
     if (list.exact && name != list.prefix) break;
     if (!may(peer_of(call.client), Right::read, stored.value)) continue;
     const wire::Content& content = stored.value.content;
@@ -105,7 +108,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::ListClients& list) {
   std::set<BufferId> of_name;
   if (!list.holding.empty()) {
     const auto name = state_.names.find(list.holding);
-    if (name == state_.names.end()) fail(Code::not_found, "there is no name ", quote(list.holding));
+    if (name == state_.names.end()) throw wire::no_such_name(list.holding);
     require(call, Right::read, name->second.value);
     for (const Part& part : name->second.value.parts) of_name.insert(part.buffer);
   }

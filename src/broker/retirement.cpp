@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "base/text.hpp"
 #include "broker/broker.hpp"
+#include "wire/failure.hpp"
 
 namespace tensord::broker {
 
@@ -24,7 +24,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::Trim& trim) {
     retire_empty_segments(pool);
     trimmed.bytes += reserved - state_.pools[pool].reserved;
   }
-  if (!known) fail(Code::not_found, "there is no pool ", quote(trim.pool), "; tensorctl pools lists them");
+  if (!known) throw wire::no_such_pool(trim.pool);
   return trimmed;
 }
 

@@ -13,6 +13,11 @@ bool includes(const Principals& principals, const Peer& peer) {
              principals.gids.end();
 }
 
+const std::string* prefix_of(const std::string& name, const PoolConfig& pool) {
+  const auto found = std::ranges::find_if(pool.prefixes, [&](const std::string& any) { return name.starts_with(any); });
+  return found == pool.prefixes.end() ? nullptr : &*found;
+}
+
 }  // namespace
 
 bool Broker::may(const Peer& peer, Right right, PoolId pool) const {
@@ -47,9 +52,7 @@ void Broker::require(const Call& call, Right right, const StoredValue& value) co
 
 std::optional<PoolId> Broker::pool_with_prefix_of(const std::string& name) const {
   for (PoolId pool = 0; pool < settings_.pools.size(); ++pool) {
-    for (const std::string& prefix : settings_.pools[pool].prefixes) {
-      if (name.starts_with(prefix)) return pool;
-    }
+    if (prefix_of(name, settings_.pools[pool]) != nullptr) return pool;
   }
   return std::nullopt;
 }
@@ -57,13 +60,10 @@ std::optional<PoolId> Broker::pool_with_prefix_of(const std::string& name) const
 void Broker::require_control_of_name(const Call& call, const std::string& name) const {
   const Peer& peer = peer_of(call.client);
   if (trusted(peer)) return;
-  for (PoolId pool = 0; pool < settings_.pools.size(); ++pool) {
-    for (const std::string& prefix : settings_.pools[pool].prefixes) {
-      if (!name.starts_with(prefix)) continue;
-      if (may(peer, Right::write, pool)) return;
-      fail(Code::permission_denied, "names under ", quote(prefix), " belong to the writers of pool ",
-           quote(settings_.pools[pool].name), ", and user ", peer.uid, " is not one");
-    }
+  if (const std::optional<PoolId> pool = pool_with_prefix_of(name)) {
+    if (may(peer, Right::write, *pool)) return;
+    fail(Code::permission_denied, "names under ", quote(*prefix_of(name, settings_.pools[*pool])),
+         " belong to the writers of pool ", quote(settings_.pools[*pool].name), ", and user ", peer.uid, " is not one");
   }
   if (const auto found = state_.names.find(name);
       found != state_.names.end() && found->second.value.owner != peer.uid) {
@@ -90,8 +90,7 @@ void Broker::charge(const Call& call, Charge charge) const {
   }
   if (charge.stored_bytes == 0) return;
   if (!memory_shortage_.empty()) fail(Code::out_of_memory, memory_shortage_);
-  const auto stored = state_.stored_bytes.find(uid);
-  if ((stored == state_.stored_bytes.end() ? 0 : stored->second) + charge.stored_bytes > limits.stored_bytes) {
+  if (balance_of(state_.stored_bytes, uid) + charge.stored_bytes > limits.stored_bytes) {
     refuse_at_limit(uid, cat(format_bytes(limits.stored_bytes), " of the daemon's memory for names, tickets and meta"),
                     "stored_bytes", "remove some");
   }

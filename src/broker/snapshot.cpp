@@ -49,7 +49,7 @@ void emit_anchors(const State& state, const Emit& emit) {
   }
   for (const auto& [name, client] : state.makers) emit(MakerElected{name, client});
   for (const auto& [ticket, entry] : state.tickets) emit(TicketAdded{ticket, entry});
-  for (const auto& [keeper, at] : state.last_claims) emit(TicketsRenewed{keeper, at});
+  for (const auto& [sponsor, at] : state.last_claims) emit(TicketsRenewed{sponsor, at});
   for (const auto& [key, value] : state.gradients) emit(GradientSet{key, value});
 }
 

@@ -163,7 +163,9 @@ class Applier {
   }
 
   void operator()(const NameSet& set) {
-    Name& name = state_.names[set.name];
+    const auto [entry, is_new] = state_.names.try_emplace(set.name);
+    if (is_new) state_.sorted_names.insert(set.name);
+    Name& name = entry->second;
     count(set.name, name, -1);
     name = set.entry;
     count(set.name, name, +1);
@@ -176,6 +178,7 @@ class Applier {
   void operator()(const NameRemoved& removed) {
     count(removed.name, state_.names.at(removed.name), -1);
     state_.names.erase(removed.name);
+    state_.sorted_names.erase(removed.name);
   }
   void operator()(const MakerElected& elected) {
     state_.makers[elected.name] = elected.client;
@@ -193,7 +196,7 @@ class Applier {
   void operator()(const TicketAdded& added) {
     state_.tickets[added.ticket] = added.entry;
     state_.ticket_expiries.emplace(added.entry.expiry, added.ticket);
-    if (added.entry.keeper != 0) state_.kept_tickets.emplace(added.entry.keeper, added.ticket);
+    if (added.entry.sponsor != 0) state_.sponsored_tickets.emplace(added.entry.sponsor, added.ticket);
     count(added.entry.value, added.ticket.size(), +1);
     tally(added.entry.value.owner, &UserUsage::tickets, 1, +1);
   }
@@ -202,16 +205,16 @@ class Applier {
     state_.ticket_expiries.erase({std::exchange(state_.tickets.at(set.ticket).expiry, set.expiry), set.ticket});
     state_.ticket_expiries.emplace(set.expiry, set.ticket);
   }
-  void operator()(const TicketsRenewed& renewed) { state_.last_claims[renewed.keeper] = renewed.at; }
+  void operator()(const TicketsRenewed& renewed) { state_.last_claims[renewed.sponsor] = renewed.at; }
   void operator()(const TicketRemoved& removed) {
     const Ticket& ticket = state_.tickets.at(removed.ticket);
     count(ticket.value, removed.ticket.size(), -1);
     tally(ticket.value.owner, &UserUsage::tickets, 1, -1);
     state_.ticket_expiries.erase({ticket.expiry, removed.ticket});
-    state_.kept_tickets.erase({ticket.keeper, removed.ticket});
-    const auto sibling = state_.kept_tickets.lower_bound({ticket.keeper, ""});
-    if (sibling == state_.kept_tickets.end() || sibling->first != ticket.keeper)
-      state_.last_claims.erase(ticket.keeper);
+    state_.sponsored_tickets.erase({ticket.sponsor, removed.ticket});
+    const auto sibling = state_.sponsored_tickets.lower_bound({ticket.sponsor, ""});
+    if (sibling == state_.sponsored_tickets.end() || sibling->first != ticket.sponsor)
+      state_.last_claims.erase(ticket.sponsor);
     state_.tickets.erase(removed.ticket);
   }
 
@@ -355,6 +358,11 @@ void State::apply(const Record& record) { std::visit(Applier(*this), record); }
 UserUsage State::usage_of(Uid uid) const {
   const auto found = users.find(uid);
   return found == users.end() ? UserUsage{} : found->second;
+}
+
+std::uint64_t balance_of(const std::map<Uid, std::uint64_t>& balances, Uid uid) {
+  const auto found = balances.find(uid);
+  return found == balances.end() ? 0 : found->second;
 }
 
 std::uint64_t stored_size(const StoredValue& value, std::size_t key_bytes) {

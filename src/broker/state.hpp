@@ -1,8 +1,8 @@
 #pragma once
 
+#include <boost/unordered_map.hpp>
 #include <map>
 #include <set>
-#include <unordered_map>
 
 #include "broker/channel_state.hpp"
 #include "broker/free_ranges.hpp"
@@ -111,18 +111,20 @@ struct State {
   std::uint64_t last_revision = 0;
   std::vector<PoolUsage> pools;
   std::map<SegmentId, Segment> segments;
-  std::unordered_map<BufferId, Buffer> buffers;
+  // There may be millions of these and of names. A look-up in Boost's table misses the cache less than in std's.
+  boost::unordered_map<BufferId, Buffer> buffers;
   std::map<ClientId, Client> clients;
   std::map<std::string, ClientId> client_by_secret;
   Slots lock_tokens;  // Each is its slot plus 1.
-  std::map<std::string, Name> names;
+  boost::unordered_map<std::string, Name> names;
+  std::set<std::string> sorted_names;
   std::set<std::pair<Nanos, std::string>> name_expiries;
   std::set<std::pair<Nanos, std::string>> evictable_names;  // By last use.
   std::map<std::string, ClientId> makers;
   std::map<std::string, Ticket> tickets;
   std::set<std::pair<Nanos, std::string>> ticket_expiries;
-  std::set<std::pair<ClientId, std::string>> kept_tickets;
-  // By keeper that has ended, while it has tickets.
+  std::set<std::pair<ClientId, std::string>> sponsored_tickets;
+  // By sponsor that has ended, while it has tickets.
   std::map<ClientId, Nanos> last_claims;
   std::map<GradientKey, StoredValue> gradients;
   ChannelState channels;
@@ -131,6 +133,8 @@ struct State {
   std::map<Uid, UserUsage> users;
 };
 
+// Of PoolUsage::charged or State::stored_bytes, which leave out zeros.
+std::uint64_t balance_of(const std::map<Uid, std::uint64_t>& balances, Uid uid);
 // About what a value costs the daemon, kept under this key.
 std::uint64_t stored_size(const StoredValue& value, std::size_t key_bytes);
 

@@ -8,15 +8,15 @@ Broker::Outcome Broker::serve(Call& call, const wire::Share& share) {
     fail(Code::invalid_argument, "a ticket must be 16 to 128 random bytes of its own");
   }
   if (share.claims == 0 || share.ttl == 0) fail(Code::invalid_argument, "a ticket's claims and ttl must be above 0");
-  const auto keeper = state_.client_by_secret.find(share.keeper);
-  const bool kept = keeper != state_.client_by_secret.end();
+  const auto sponsor = state_.client_by_secret.find(share.sponsor);
+  const bool sponsored = sponsor != state_.client_by_secret.end();
   StoredValue value = resolve(call, share.value);
   require(call, Right::read, value);
   charge(call, {.stored_bytes = stored_size(value, share.ticket.size()), .ticket = true});
   for (const HoldId hold : share.value.holds) mark_shared(call.client, hold);
   commit(TicketAdded{share.ticket,
-                     {std::move(value), kept ? kNever : later_by(now_, share.ttl), share.claims,
-                      kept ? keeper->second : 0, share.ttl}});
+                     {std::move(value), sponsored ? kNever : later_by(now_, share.ttl), share.claims,
+                      sponsored ? sponsor->second : 0, share.ttl}});
   return wire::Done{};
 }
 
@@ -27,8 +27,8 @@ Broker::Outcome Broker::serve(Call& call, const wire::Claim& claim) {
          "the ticket is used up, has expired or is not from this daemon; share with more claims or a longer ttl");
   }
   wire::Found found = grant(call, ticket->second.value, true);
-  if (const ClientId keeper = ticket->second.keeper; keeper != 0 && !state_.clients.contains(keeper))
-    commit(TicketsRenewed{keeper, now_});
+  if (const ClientId sponsor = ticket->second.sponsor; sponsor != 0 && !state_.clients.contains(sponsor))
+    commit(TicketsRenewed{sponsor, now_});
   if (ticket->second.claims > 1) {
     commit(TicketClaimed{claim.ticket});
   } else {
@@ -43,10 +43,10 @@ void Broker::remove_ticket(const std::string& ticket) {
   unanchored(removed);
 }
 
-void Broker::start_tickets_kept_by(ClientId keeper) {
-  for (auto kept = state_.kept_tickets.lower_bound({keeper, ""});
-       kept != state_.kept_tickets.end() && kept->first == keeper; ++kept) {
-    commit(TicketExpirySet{kept->second, later_by(now_, state_.tickets.at(kept->second).ttl)});
+void Broker::start_tickets_sponsored_by(ClientId sponsor) {
+  for (auto sponsored = state_.sponsored_tickets.lower_bound({sponsor, ""});
+       sponsored != state_.sponsored_tickets.end() && sponsored->first == sponsor; ++sponsored) {
+    commit(TicketExpirySet{sponsored->second, later_by(now_, state_.tickets.at(sponsored->second).ttl)});
   }
 }
 
@@ -54,7 +54,7 @@ void Broker::expire_tickets() {
   while (!state_.ticket_expiries.empty() && state_.ticket_expiries.begin()->first <= now_) {
     const std::string name = state_.ticket_expiries.begin()->second;
     const Ticket& ticket = state_.tickets.at(name);
-    const auto claimed = state_.last_claims.find(ticket.keeper);
+    const auto claimed = state_.last_claims.find(ticket.sponsor);
     const Nanos renewed = claimed == state_.last_claims.end() ? 0 : later_by(claimed->second, ticket.ttl);
     if (renewed > now_) {
       commit(TicketExpirySet{name, renewed});

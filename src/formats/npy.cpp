@@ -14,12 +14,7 @@ namespace {
 constexpr std::uint64_t kMaxHeaderBytes = kMiB;
 constexpr std::uint64_t kNpyAlignment = 64;
 
-struct NpySpelling {
-  std::string_view name;
-  DType dtype;
-};
-
-constexpr std::array<NpySpelling, 14> kNpySpellings{{
+constexpr std::array<Spelling, 14> kNpySpellings{{
     {"b1", DType::bool_},
     {"u1", DType::uint8},
     {"u2", DType::uint16},
@@ -136,7 +131,7 @@ class DictParser {
 
 DType dtype_in(const InputFile& file, std::string_view descr) {
   const std::string_view name = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
-  const auto* found = std::ranges::find(kNpySpellings, name, &NpySpelling::name);
+  const auto* found = std::ranges::find(kNpySpellings, name, &Spelling::name);
   if (found != kNpySpellings.end()) return found->dtype;
   const auto reject = [&](std::string_view what, std::string_view cure) {
     file.reject("it holds ", what, " (dtype ", quote(descr), "); ", cure);
@@ -204,7 +199,7 @@ void write_npy(OutputFile& file, const TensorToSave& tensor) {
   const Layout& layout = tensor.layout;
   const std::string dims = format_dims(layout.shape());
   std::string text = cat("{'descr': '", layout.item_size() == 1 ? "|" : "<",
-                         std::ranges::find(kNpySpellings, layout.dtype(), &NpySpelling::dtype)->name,
+                         std::ranges::find(kNpySpellings, layout.dtype(), &Spelling::dtype)->name,
                          "', 'fortran_order': False, 'shape': (", dims.substr(1, dims.size() - 2),
                          layout.rank() == 1 ? "," : "", "), }");
   // Version 1.0, whose length of two bytes is enough for any rank.
@@ -219,6 +214,6 @@ void write_npy(OutputFile& file, const TensorToSave& tensor) {
   file.write_elements(tensor.bytes(), layout);
 }
 
-bool npy_can_hold(DType dtype) { return std::ranges::count(kNpySpellings, dtype, &NpySpelling::dtype) != 0; }
+bool npy_can_hold(DType dtype) { return std::ranges::count(kNpySpellings, dtype, &Spelling::dtype) != 0; }
 
 }  // namespace tensord::formats

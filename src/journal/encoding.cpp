@@ -25,22 +25,28 @@ concept Struct = requires {
 // The results that are kept most often, each numbered by its place here. Any other is a protobuf Reply, numbered 0.
 using CommonResults = std::tuple<wire::Published, wire::Grant, wire::Grants, wire::Found>;
 
+// It keeps its place to itself until it ends, so that the compiler can keep that in registers.
 class Writer {
  public:
-  explicit Writer(Bytes& out) : out_(out) {}
+  explicit Writer(Bytes& out) : out_(out), at_(out.room().data()), end_(at_ + out.room().size()) {}
+  Writer(const Writer&) = delete;
+  Writer& operator=(const Writer&) = delete;
+  ~Writer() { out_.filled(at_); }
 
   template <Number T>
-  [[gnu::always_inline]] void write(T value) {
-    char* at = out_.extend(kLongestNumber);
+  void write(T value) {
+    make_room(kLongestNumber);
     auto rest = static_cast<std::uint64_t>(value);
-    for (; rest >= 0x80; rest >>= 7) *at++ = static_cast<char>(rest | 0x80);
-    *at++ = static_cast<char>(rest);
-    out_.filled(at);
+    for (; rest >= 0x80; rest >>= 7) *at_++ = static_cast<char>(rest | 0x80);
+    *at_++ = static_cast<char>(rest);
   }
+
   void write(const std::string& text) {
     write(text.size());
-    out_.filled(std::copy(text.begin(), text.end(), out_.extend(text.size())));
+    make_room(text.size());
+    at_ = std::copy(text.begin(), text.end(), at_);
   }
+
   template <class T>
   void write(const std::vector<T>& list) {
     write(list.size());
@@ -64,6 +70,13 @@ class Writer {
   void write(const wire::Result& result) { write_result<0>(result); }
 
  private:
+  void make_room(std::size_t bytes) {
+    if (static_cast<std::size_t>(end_ - at_) >= bytes) return;
+    const std::span<char> room = out_.grow(at_, bytes);
+    at_ = room.data();
+    end_ = at_ + room.size();
+  }
+
   template <std::size_t kPlace>
   void write_result(const wire::Result& result) {
     if constexpr (kPlace == std::tuple_size_v<CommonResults>) {
@@ -78,7 +91,16 @@ class Writer {
   }
 
   Bytes& out_;
+  char* at_;
+  char* end_;
 };
+
+template <class Record>
+[[gnu::flatten]] void write_record(const Record& record, Bytes& out) {
+  Writer writer(out);
+  writer.write(Kind<Record>::kNumber);
+  writer.write(record);
+}
 
 [[noreturn]] void fail_malformed() { fail(Code::invalid_argument, "an entry is malformed"); }
 [[noreturn]] void fail_newer(const char* what) { fail(Code::unsupported, "it has ", what, " of a later format"); }
@@ -181,13 +203,7 @@ static_assert(numbers_differ(static_cast<broker::Record*>(nullptr)), "two record
 }  // namespace
 
 void encode(const broker::Record& record, Bytes& out) {
-  Writer writer(out);
-  std::visit(
-      [&]<class Record>(const Record& chosen) {
-        writer.write(Kind<Record>::kNumber);
-        writer.write(chosen);
-      },
-      record);
+  std::visit([&](const auto& chosen) { write_record(chosen, out); }, record);
 }
 
 void encode(const std::vector<PoolIdentity>& pools, Bytes& out) { Writer(out).write(pools); }

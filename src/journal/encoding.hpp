@@ -2,6 +2,8 @@
 
 #include <string_view>
 
+#include <span>
+
 #include "broker/records.hpp"
 #include "journal/pool_identity.hpp"
 
@@ -11,10 +13,12 @@ namespace tensord::journal {
 // Bytes that grow at the end, with less checking for each byte than a std::string does.
 class Bytes {
  public:
-  // Room for this many more. Say with filled() how far it was used.
-  char* extend(std::size_t bytes) {
-    if (memory_.size() - size_ < bytes) memory_.resize(2 * (size_ + bytes));
-    return memory_.data() + size_;
+  // All the room at the end. Say with filled() how far it was used.
+  std::span<char> room() { return std::span(memory_).subspan(size_); }
+  [[gnu::noinline]] std::span<char> grow(const char* end, std::size_t at_least) {
+    filled(end);
+    memory_.resize(2 * (size_ + at_least));
+    return room();
   }
   void filled(const char* end) { size_ = end - memory_.data(); }
   void clear() { size_ = 0; }

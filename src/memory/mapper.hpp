@@ -38,14 +38,14 @@ class Mapping {
   virtual void begin_access(bool /*write*/) {}
   virtual void end_access(bool /*write*/) noexcept {}
   // A buffer is published, and released, only once this is complete. Null if nothing is queued on it.
-  [[nodiscard]] virtual std::unique_ptr<Fence> fence(std::uint64_t /*offset*/) noexcept { return nullptr; }
+  [[nodiscard]] virtual std::unique_ptr<Fence> fence() noexcept { return nullptr; }
 };
 
 using Mapper = std::unique_ptr<Mapping> (*)(Fd segment, std::uint64_t size, bool writable);
 
 // Throws `unsupported` for a kind that this build cannot map.
 Mapper mapper_for(Memory memory);
-// Call it before the first client connects.
+// For tests, which stand a device in for a kind of memory. Call it before the first client connects.
 void install_mapper(Memory memory, Mapper mapper);
 
 }  // namespace tensord::memory

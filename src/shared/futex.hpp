@@ -19,6 +19,7 @@ inline void futex_wait(const std::atomic<std::uint32_t>& word, std::uint32_t val
   ::syscall(SYS_futex, &word, FUTEX_WAIT, value, &duration);
 }
 
+inline void futex_wake_one(const std::atomic<std::uint32_t>& word) { ::syscall(SYS_futex, &word, FUTEX_WAKE, 1); }
 inline void futex_wake_all(const std::atomic<std::uint32_t>& word) { ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX); }
 
 }  // namespace tensord::shared

@@ -46,8 +46,11 @@ void Layout::assign(DType dtype, Dims shape) {
   elements_ = elements;
 }
 
-Layout::Layout(DType dtype, Dims shape, Dims strides, std::uint64_t offset) : Layout(dtype, shape) {
-  set_offset(offset, set_strides(strides));
+void Layout::assign(DType dtype, Dims shape, Dims strides, std::uint64_t offset) {
+  assign(dtype, shape);
+  if (!strides.empty()) return set_offset(offset, set_strides(strides));
+  offset_ = offset;
+  if (offset > kMaxBytes - nbytes()) fail_too_large(shape);
 }
 
 Layout Layout::from_lowest_byte(DType dtype, Dims shape, Dims strides) {

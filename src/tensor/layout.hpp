@@ -40,7 +40,8 @@ class Layout {
   Layout(DType dtype, Dims shape) { assign(dtype, shape); }
   void assign(DType dtype, Dims shape);
   // `strides` and `offset`, that of the first element, are in bytes. Empty strides mean contiguous.
-  Layout(DType dtype, Dims shape, Dims strides, std::uint64_t offset);
+  Layout(DType dtype, Dims shape, Dims strides, std::uint64_t offset) { assign(dtype, shape, strides, offset); }
+  void assign(DType dtype, Dims shape, Dims strides, std::uint64_t offset);
   // The same, at the offset that puts its lowest byte at 0, which is above 0 only with negative strides.
   static Layout from_lowest_byte(DType dtype, Dims shape, Dims strides);
 

@@ -2,6 +2,8 @@
 
 #include <tensord/error.hpp>
 
+#include "base/fail.hpp"
+#include "base/text.hpp"
 #include "wire/messages.hpp"
 
 namespace tensord::wire {
@@ -10,5 +12,11 @@ inline Failure failure_of(Code code, std::string message) {
   return {static_cast<std::uint32_t>(code), std::move(message)};
 }
 inline Failure failure_of(const Error& error) { return failure_of(error.code(), error.what()); }
+
+// Both the daemon and the library find these.
+inline Error no_such_name(std::string_view name) { return {Code::not_found, cat("there is no name ", quote(name))}; }
+inline Error no_such_pool(std::string_view name) {
+  return {Code::not_found, cat("there is no pool ", quote(name), "; tensorctl pools lists them")};
+}
 
 }  // namespace tensord::wire

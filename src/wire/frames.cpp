@@ -8,7 +8,7 @@
 namespace tensord::wire {
 
 std::span<char> FrameDecoder::space() {
-  constexpr std::size_t kSmallest = 4 * kKiB;
+  constexpr std::size_t kSmallest = 16 * kKiB;  // Its pages take memory only once they are written.
   constexpr std::size_t kLargestKept = 64 * kKiB;
   const std::size_t pending = end_ - begin_;
   const bool grow = pending >= capacity_ - capacity_ / 4;

@@ -25,10 +25,13 @@ inline constexpr std::size_t kMaxInlineIndexBytes = 32 * kKiB;
 inline constexpr std::size_t kMaxParts = 262144;
 inline constexpr std::uint32_t kMaxSpares = 31;
 inline constexpr std::size_t kMaxRememberedReplies = 256;
+inline constexpr std::size_t kMaxBorrowed = 1024;
+inline constexpr std::size_t kMaxWatchedImports = 4096;
 
 // Index.flags
 inline constexpr std::uint32_t kStrided = 1;
 inline constexpr std::uint32_t kView = 2;
+inline constexpr std::uint32_t kImage = 4;
 
 // Each throws unless the text may be sent as what it says.
 void check_name(std::string_view name);

@@ -119,8 +119,6 @@ struct Import {
   bool operator==(const Import&) const = default;
 };
 
-inline constexpr std::size_t kMaxWatchedImports = 4096;
-
 struct AwaitReturns {
   std::vector<std::uint64_t> taken;
   std::uint64_t timeout = 0;
@@ -187,9 +185,6 @@ struct Index {
   std::vector<std::uint32_t> images;
   bool operator==(const Index&) const = default;
 };
-
-// One of Index.flags.
-inline constexpr std::uint32_t kImage = 4;
 
 struct Annotations {
   std::map<std::string, std::string> meta;
@@ -263,7 +258,7 @@ struct Share {
   Value value;
   std::uint64_t ttl = 0;
   std::uint32_t claims = 0;
-  std::string keeper;
+  std::string sponsor;
   bool operator==(const Share&) const = default;
 };
 

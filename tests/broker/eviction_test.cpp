@@ -24,7 +24,7 @@ class Cache : public Desk {
   }
   [[nodiscard]] std::string names() const {
     std::string all;
-    for (const auto& entry : broker.state().names) all += entry.first;
+    for (const std::string& name : broker.state().sorted_names) all += name;
     return all;
   }
 };

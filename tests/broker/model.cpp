@@ -177,10 +177,10 @@ struct Model::Turn {
   void operator()(const wire::Share& share) const {
     if (refused(model.tickets.contains(share.ticket), Code::invalid_argument) || lacks(share.value.holds)) return;
     expect<wire::Done>();
-    ClientId keeper = 0;
-    for (const auto& [number, other] : model.clients) keeper = other.secret == share.keeper ? number : keeper;
-    const Nanos expiry = keeper != 0 ? kNever : model.now + share.ttl;
-    model.tickets[share.ticket] = {stored(share.value), expiry, share.claims, keeper, share.ttl};
+    ClientId sponsor = 0;
+    for (const auto& [number, other] : model.clients) sponsor = other.secret == share.sponsor ? number : sponsor;
+    const Nanos expiry = sponsor != 0 ? kNever : model.now + share.ttl;
+    model.tickets[share.ticket] = {stored(share.value), expiry, share.claims, sponsor, share.ttl};
   }
 
   void operator()(const wire::Claim& claim) const {
@@ -188,7 +188,7 @@ struct Model::Turn {
     broker::Ticket& ticket = model.tickets[claim.ticket];
     if (denied(ticket.value.parts, false)) return;
     receive(ticket.value, true);
-    if (ticket.keeper != 0 && !model.clients.contains(ticket.keeper)) model.last_claims[ticket.keeper] = model.now;
+    if (ticket.sponsor != 0 && !model.clients.contains(ticket.sponsor)) model.last_claims[ticket.sponsor] = model.now;
     if (--ticket.claims == 0) model.tickets.erase(claim.ticket);
   }
 
@@ -372,8 +372,8 @@ std::vector<SegmentId> Model::returned(const Client& client) const {
 void Model::expire() {
   std::erase_if(names, [&](const auto& entry) { return entry.second.expiry <= now; });
   for (auto& [name, ticket] : tickets) {
-    if (ticket.expiry > now || !last_claims.contains(ticket.keeper)) continue;
-    ticket.expiry = last_claims[ticket.keeper] + ticket.ttl;
+    if (ticket.expiry > now || !last_claims.contains(ticket.sponsor)) continue;
+    ticket.expiry = last_claims[ticket.sponsor] + ticket.ttl;
   }
   std::erase_if(tickets, [&](const auto& entry) { return entry.second.expiry <= now; });
 }
@@ -403,7 +403,7 @@ void Model::remove_client(ClientId client) {
     segments.at(grant.segment).may_be_tainted |= hold.use == Use::in_use || hold.use == Use::garbage;
   }
   for (auto& [name, ticket] : tickets) {
-    if (ticket.keeper == client) ticket.expiry = now + ticket.ttl;
+    if (ticket.sponsor == client) ticket.expiry = now + ticket.ttl;
   }
   clients.erase(client);
   std::erase_if(makers, [&](const auto& entry) { return entry.second == client; });
@@ -472,7 +472,8 @@ void Model::check_holders(const broker::State& actual) {
   std::erase_if(buffers, [&](const auto& entry) { return !live.contains(entry.first); });
   std::erase_if(gradients, [&](const auto& entry) { return !live.contains(entry.first.first); });
   REQUIRE(actual.buffers.size() == live.size());
-  REQUIRE(actual.names == names && actual.makers == makers);
+  REQUIRE(std::map(actual.names.begin(), actual.names.end()) == names && actual.makers == makers);
+  REQUIRE(std::ranges::equal(actual.sorted_names, names, {}, {}, [](const auto& entry) { return entry.first; }));
   REQUIRE(actual.tickets == tickets && actual.gradients == gradients);
 }
 

@@ -4,9 +4,7 @@
 
 #include "base/fail.hpp"
 #include "broker/broker.hpp"
-
-// Throws, so that a run ends at its first difference.
-#define REQUIRE(...) ((__VA_ARGS__) ? void() : ::tensord::fail(Code::system, __FILE__ ":", __LINE__, ": " #__VA_ARGS__))
+#include "support/trials.hpp"
 
 namespace tensord::test {
 
@@ -79,7 +77,7 @@ struct Model {
   std::map<std::string, broker::Name> names;
   std::map<std::string, ClientId> makers;
   std::map<std::string, broker::Ticket> tickets;
-  // By keeper that has ended, the latest claim of one of its tickets.
+  // By sponsor that has ended, the latest claim of one of its tickets.
   std::map<ClientId, Nanos> last_claims;
   std::map<broker::GradientKey, StoredValue> gradients;
 

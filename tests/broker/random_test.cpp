@@ -98,7 +98,7 @@ class Simulation {
     const broker::State& state = rig_.broker.state();
     REQUIRE(rig_.broker.next_deadline() == kNever && replayed_ == state);
     REQUIRE(state.segments.empty() && state.buffers.empty() && state.stored_bytes.empty() &&
-            state.kept_tickets.empty());
+            state.sponsored_tickets.empty());
     REQUIRE(state.users.empty() && state.name_expiries.empty() && state.evictable_names.empty());
     REQUIRE(state.client_by_secret.empty() && state.ticket_expiries.empty() && state.lock_tokens.taken() == 0);
     for (const broker::PoolUsage& pool : state.pools) {
@@ -340,8 +340,8 @@ class Simulation {
     if (kind < 50) return request(client, wire::Remove{name});
     if (kind < 54) return notify(client, wire::Resign{name}, [&] { model_.resign(client, name); });
     if (kind < 62) {
-      const std::string keeper = chance(30) ? model_.clients.at(pick(model_.clients)).secret : "";
-      return request(client, wire::Share{any_ticket(), any_value(client), 1 + below(3 * kSecond), base + 1, keeper});
+      const std::string sponsor = chance(30) ? model_.clients.at(pick(model_.clients)).secret : "";
+      return request(client, wire::Share{any_ticket(), any_value(client), 1 + below(3 * kSecond), base + 1, sponsor});
     }
     if (kind < 72) return request(client, wire::Claim{any_ticket()});
     if (kind < 82) {
@@ -389,11 +389,6 @@ class Simulation {
   bool stores_ = false;
   bool lies_ = false;
 };
-
-std::uint64_t from_environment(const char* name, std::uint64_t otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : otherwise;
-}
 
 // BROKER_TEST_SEED and BROKER_TEST_RUNS repeat one run, or search further.
 TEST(RandomBroker, AgreesWithANaiveModelOverEveryMemoryTrait) {

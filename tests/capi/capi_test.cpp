@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <thread>
 
+#include "capi/fixture.hpp"
 #include "capi/from_c.h"
-#include "support/daemon.hpp"
 #include "support/expect.hpp"
 
 void c_expect(bool holds, const char* text, const char* file, int line) {
   if (!holds) ADD_FAILURE_AT(file, line) << text << "\nthe last error: " << tensord_last_error();
 }
 
-#define ASSERT_OK(call) ASSERT_EQ(call, TENSORD_OK) << tensord_last_error()
 #define EXPECT_CODE(code, words, call) \
   EXPECT_EQ(call, code);               \
   EXPECT_TRUE(contains(tensord_last_error(), words))
@@ -21,27 +20,13 @@ namespace {
 
 constexpr std::int64_t kShape[] = {2, 3};
 
-class CApi : public testing::Test {
+class CApi : public CClient {
  protected:
   void SetUp() override {
-    const std::string socket = daemon.socket();
-    tensord_connect_options options = TENSORD_CONNECT_OPTIONS_INIT;
-    options.socket = socket.c_str();
-    ASSERT_OK(tensord_connect(&options, &client));
+    CClient::SetUp();
     ASSERT_OK(tensord_zeros(kShape, 2, TENSORD_INT32, &tensor));
     ASSERT_OK(tensord_value_from_tensor(tensor, &value));
   }
-
-  ~CApi() override {
-    tensord_client_close(client);
-    tensord_tensor_close(tensor);
-    tensord_value_close(value);
-  }
-
-  const Daemon daemon;
-  tensord_client* client = nullptr;
-  tensord_tensor* tensor = nullptr;
-  tensord_value* value = nullptr;
 };
 
 TEST(CApiAlone, WrappedMemoryIsDeletedOnceAndNeverAfterAFailure) { c_wraps_memory(); }

@@ -1,23 +1,16 @@
-#include <gtest/gtest.h>
 #include <poll.h>
-#include <tensord/tensord.h>
 
-#include "support/daemon.hpp"
-
-#define ASSERT_OK(call) ASSERT_EQ(call, TENSORD_OK) << tensord_last_error()
+#include "capi/fixture.hpp"
 
 namespace tensord::test {
 namespace {
 
-constexpr double kWait = 60;
+constexpr double kWait = kPatient.count();
 
-class CChannels : public testing::Test {
+class CChannels : public CClient {
  protected:
   void SetUp() override {
-    const std::string socket = daemon.socket();
-    tensord_connect_options options = TENSORD_CONNECT_OPTIONS_INIT;
-    options.socket = socket.c_str();
-    ASSERT_OK(tensord_connect(&options, &client));
+    CClient::SetUp();
     const std::int32_t number = 7;
     ASSERT_OK(tensord_client_from_data(client, &number, nullptr, 0, TENSORD_INT32, nullptr, &tensor));
     ASSERT_OK(tensord_value_from_tensor(tensor, &value));
@@ -26,11 +19,8 @@ class CChannels : public testing::Test {
 
   ~CChannels() override {
     tensord_message_close(message);
-    tensord_client_close(client);
     tensord_sender_close(sender);
     tensord_receiver_close(receiver);
-    tensord_tensor_close(tensor);
-    tensord_value_close(value);
   }
 
   // Closes the message first, because its tensor must outlive it.
@@ -45,10 +35,6 @@ class CChannels : public testing::Test {
     return number;
   }
 
-  const Daemon daemon;
-  tensord_client* client = nullptr;
-  tensord_tensor* tensor = nullptr;
-  tensord_value* value = nullptr;
   tensord_sender* sender = nullptr;
   tensord_receiver* receiver = nullptr;
   tensord_message* message = nullptr;

@@ -6,8 +6,6 @@
 
 namespace tensord::test {
 
-// For a wait that is meant to succeed.
-inline constexpr Seconds kPatient{60};
 inline constexpr std::int64_t kFrame = 512 * 1024;  // Elements, for 2 MiB.
 
 inline Tensor numbered(const Client& client, std::int32_t number, std::int64_t elements = 4) {

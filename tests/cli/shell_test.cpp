@@ -51,10 +51,10 @@ TEST(Usage, MistakesAreNamedAndExitWith2) {
       {{"--socket", "", "ls"}, "--socket: the value is empty"},
       {{"put", "a", "b", "--pool", ""}, "--pool: the value is empty"},
       {{"trim", ""}, "POOL: the value is empty"},
-      {{"get", "a", "b", "--timeout", "soon"}, "'soon' is not a number of seconds"},
-      {{"get", "a", "b", "--timeout", "5min"}, "'5min' is not a number of seconds"},
-      {{"get", "a", "b", "--timeout=-1"}, "'-1' is not a number of seconds"},
-      {{"get", "a", "b", "--timeout", "nan"}, "'nan' is not a number of seconds"}};
+      {{"get", "a", "b", "--timeout", "soon"}, "'soon' is not a time"},
+      {{"get", "a", "b", "--timeout", "5 moons"}, "'5 moons' is not a time"},
+      {{"get", "a", "b", "--timeout=-1"}, "'-1' is negative"},
+      {{"get", "a", "b", "--timeout", "nan"}, "'nan' is not a time"}};
   for (const auto& [words, message] : mistakes) EXPECT_TRUE(refused(without_daemon(words), 2, message)) << message;
 }
 

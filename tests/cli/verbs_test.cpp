@@ -85,10 +85,10 @@ TEST_F(Verbs, PoolsHasTheLibrarysFigures) {
                                {"returned", 3},
                                {"hit_ratio", 0.5}}));
   EXPECT_EQ(output({"pools"}),
-            "POOL     MEMORY  CAPACITY  RESERVED   USED  POOLED  BUFFERS  HITS\n"
-            "default  shm        1 GiB    12 MiB  4 MiB   8 MiB        1   50%\n"
-            "small    shm        2 MiB       0 B    0 B     0 B        0     -\n"
-            "spare    shm       64 MiB       0 B    0 B     0 B        0     -\n");
+            "POOL     MEMORY  CAPACITY  RESERVED   USED  POOLED  BUFFERS  HIT RATIO\n"
+            "default  shm        1 GiB    12 MiB  4 MiB   8 MiB        1        50%\n"
+            "small    shm        2 MiB       0 B    0 B     0 B        0          -\n"
+            "spare    shm       64 MiB       0 B    0 B     0 B        0          -\n");
 }
 
 TEST_F(Verbs, LsListsNamesInOrderAndByPrefix) {

@@ -128,12 +128,22 @@ TEST_F(Watching, DoctorChecksEverythingAndChangesNothing) {
       contains(finding(outcome, "rights").at("finding").get<std::string>(), "may write 'default', 'small', 'spare'"));
   EXPECT_TRUE(
       contains(finding(outcome, "memory").at("finding").get<std::string>(), "pool 'small' has 2 MiB of its 2 MiB"));
-  for (const char* check : {"daemon", "limits", "memory", "huge pages", "heaps", "GPUs"}) {
+  for (const char* check : {"daemon", "limits", "memory", "huge_pages", "heaps", "gpus"}) {
     const Json found = finding(outcome, check);
     EXPECT_EQ(found.at("cure").is_null(), found.at("verdict") == "ok") << found;
   }
   EXPECT_TRUE(client_.contains("all"));
   EXPECT_EQ(client_.pools().at(0).reserved_bytes, 0U);
+}
+
+TEST(Doctor, SaysHowToEmptyAPoolThatLeftTheConfig) {
+  Daemon daemon("[pool.kept]\n[pool.old]");
+  daemon.connect().put("name", zeros({8}, DType::uint8), {.placement = {.pool = "old"}});
+  daemon.folder().write("tensord.toml", "[pool.kept]");
+  daemon.restart();
+  const Outcome outcome = run({program("tensorctl"), "--json", "doctor", "--socket", daemon.socket()});
+  EXPECT_TRUE(contains(finding(outcome, "memory").at("cure").get<std::string>(), "remove its names"));
+  EXPECT_TRUE(finding(outcome, "rights").at("finding").get<std::string>().ends_with("may write 'kept'"));
 }
 
 TEST(Doctor, TellsTheWaysInWhichASocketIsWrong) {
@@ -146,7 +156,7 @@ TEST(Doctor, TellsTheWaysInWhichASocketIsWrong) {
     const Outcome outcome = run({program("tensorctl"), "--json", "doctor", "--socket", path});
     EXPECT_EQ(outcome.status, 1);
     EXPECT_TRUE(contains(finding(outcome, "socket").at("finding").get<std::string>(), words));
-    EXPECT_FALSE(finding(outcome, "huge pages").is_null());
+    EXPECT_FALSE(finding(outcome, "huge_pages").is_null());
   }
 }
 
@@ -179,8 +189,8 @@ TEST(Reporting, StartsNoDaemon) {
     words.insert(words.begin(), program("tensorctl"));
     EXPECT_TRUE(refused(run(words, environment), 1, "no daemon is running")) << words[1];
   }
+  EXPECT_FALSE(std::filesystem::exists(folder / "tensord"));
   EXPECT_EQ(finding(run({program("tensorctl"), "--json", "doctor"}, environment), "socket").at("verdict"), "absent");
-  EXPECT_TRUE(std::filesystem::is_empty(folder / "tensord"));
 }
 
 }  // namespace

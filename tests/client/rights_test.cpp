@@ -21,9 +21,7 @@ constexpr uid_t kStranger = 60004;
 class Rights : public testing::Test {
  protected:
   void SetUp() override {
-    if (Process([](const Line&) { ::_exit(become(kStranger) ? 0 : 1); }).wait() != 0) {
-      GTEST_SKIP() << "this process may not become another user";
-    }
+    if (!can_become(kStranger)) GTEST_SKIP() << "this process may not become another user";
   }
   Process as(uid_t user, const std::function<void(const Client&, const Line&)>& body) const {
     return Process([&](const Line& parent) {

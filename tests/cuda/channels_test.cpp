@@ -46,10 +46,10 @@ TEST_F(Cuda, LoanReturnsOnlyAfterTheReceiversKernelAndWithoutItsHelp) {
   EXPECT_ERROR(timeout, "", sender.send(frame, {.timeout = kBrief}));
 
   long_kernel.finish();
-  frame.reclaim(Seconds(60));
+  frame.reclaim(kPatient);
   frame.copy_from(filled(client, 4096, 'b'));
   EXPECT_TRUE(is_filled(on_host(result), 'a'));
-  sender.send(frame, {.timeout = Seconds(60)});
+  sender.send(frame, {.timeout = kPatient});
   EXPECT_TRUE(is_filled(on_host(receiver.recv().tensor()), 'b'));
 }
 
@@ -80,7 +80,7 @@ TEST_F(Cuda, ReceiverThatCannotSeeTheGpuIsToldSoAndHoldsNothingUp) {
   const Tensor frame = allocate(client, 1, kGpu);
   sender.send(frame);
   sender.send(numbers({1}, 7));
-  frame.reclaim(Seconds(60));
+  frame.reclaim(kPatient);
   receiver.send();
   EXPECT_EQ(receiver.wait(), 0);
 }

@@ -90,6 +90,18 @@ TEST(CudaDaemon, FollowsTheDriversGranularity) {
   }
 }
 
+TEST_F(Cuda, DoctorFindsTheGpusAndShowNeedsNone) {
+  ONLY_ON_THE_DOUBLE();
+  client.put("model", numbers({2}), {.placement = kGpu});
+  const std::string driver = cat("LD_LIBRARY_PATH=", program("../tests/cuda_double"));
+  EXPECT_TRUE(contains(run({program("tensorctl"), "--socket", daemon.socket(), "doctor"}, {driver}).out,
+                       "cuda pools can use cuda:0"));
+  const Outcome shown =
+      run({program("tensorctl"), "--socket", daemon.socket(), "show", "model"}, {driver, "CUDA_VISIBLE_DEVICES="});
+  EXPECT_EQ(shown.status, 0) << shown.err;
+  EXPECT_TRUE(contains(shown.out, "model"));
+}
+
 TEST(CudaDaemon, StartedOnDemandServesGpusThatItsFirstClientCannotSee) {
   ONLY_ON_THE_DOUBLE();
   const TempDir folder;

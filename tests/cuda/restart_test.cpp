@@ -33,6 +33,17 @@ TEST_F(Cuda, NewWorkerAttachesAfterTheDaemonWasKilled) {
   }));
 }
 
+TEST_F(Cuda, TicketAndQueuedMessageSurviveTheDaemonsDeath) {
+  const std::string ticket = client.share(numbers({2}, 7), {.placement = kGpu});
+  const Receiver receiver = daemon.connect().receiver("channel");
+  client.sender("channel").send(numbers({2}, 9), {.placement = kGpu});
+  daemon.restart();
+  EXPECT_EQ(elements(daemon.connect().claim(ticket).tensor()), (Ints{7, 8}));
+  const Tensor received = receiver.recv(kPatient).tensor();
+  EXPECT_EQ(received.memory(), Memory::cuda);
+  EXPECT_EQ(elements(received), (Ints{9, 10}));
+}
+
 TEST_F(Cuda, PoolThatMovesToAnotherGpuLeavesItsValuesWhereTheyAre) {
   NEEDS_TWO_GPUS();
   client.put("model", numbers({2}, 7), {.placement = kGpu});

@@ -59,6 +59,8 @@ TEST(Program, ExitsWith2OnWrongUsage) {
     EXPECT_EQ(outcome.status, 2) << argument;
     EXPECT_TRUE(contains(outcome.err, "see tensord --help"));
   }
+  for (const char* option : {"--config", "--socket"})
+    EXPECT_TRUE(contains(run({program("tensord"), "--check-config", option, ""}).err, "the value is empty"));
   EXPECT_EQ(run_daemon(folder / "socket", {"--help"}).status, 0);
 }
 
@@ -118,7 +120,7 @@ TEST(Program, RemovesTheSocketAndSegmentsOfAKilledDaemonButNotAnothers) {
 
 TEST(Program, ExitsWhenIdleIfAskedTo) {
   const TempDir folder;
-  const Outcome outcome = run_daemon(folder / "socket", {"--idle-exit", "0.01"});
+  const Outcome outcome = run_daemon(folder / "socket", {"--idle-exit", "10ms"});
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(contains(outcome.out + outcome.err, "nothing has been held"));
   EXPECT_TRUE(fs::is_empty(folder.path()));

@@ -5,6 +5,7 @@
 #include "base/mapped_file.hpp"
 #include "base/random.hpp"
 #include "base/time.hpp"
+#include "shared/ledger.hpp"
 #include "support/daemon.hpp"
 #include "wire/limits.hpp"
 #include "wire/socket.hpp"
@@ -65,13 +66,26 @@ class RawConnection {
   wire::Inbox inbox_{wire::kMaxReplyBytes};
 };
 
-// The protocol's smallest client: it has no ledger.
+struct RawLedger {
+  [[nodiscard]] shared::LedgerHeader& header() const { return shared::Ledger(mapped.data()).header(); }
+
+  Fd file = sealed_memfd("ledger", shared::kLedgerBytes);
+  MappedFile mapped{file.get(), 0, shared::kLedgerBytes, MappedFile::Access::write};
+};
+
+// The protocol's smallest client, which needs no ledger.
 class RawClient : public RawConnection {
  public:
-  explicit RawClient(const Daemon& daemon) : RawConnection(daemon.socket()), path_(daemon.socket()) {
+  explicit RawClient(const Daemon& daemon, const RawLedger* ledger = nullptr)
+      : RawConnection(daemon.socket()), path_(daemon.socket()) {
     auto [ours, theirs] = wire::socket_pair();
     lifeline = std::move(ours);
-    send({.id = ++last_id, .descriptors = 1, .call = wire::Hello{.version = 1, .secret = secret}}, {theirs.get()});
+    std::vector<int> descriptors{theirs.get()};
+    if (ledger != nullptr) descriptors.push_back(ledger->file.get());
+    send({.id = ++last_id,
+          .descriptors = ledger != nullptr ? 2U : 1U,
+          .call = wire::Hello{.version = 1, .secret = secret}},
+         descriptors);
     welcome = expect<wire::Welcome>(last_id);
   }
 

@@ -121,10 +121,15 @@ TEST_P(DmaPool, WhatADeadWriterHadIsNotRecycled) {
   EXPECT_TRUE(eventually([&] { return pool().reserved_bytes == 0; }));
 }
 
-TEST_P(DmaPool, ANameAndAHoldSurviveTheDaemonsDeath) {
+TEST_P(DmaPool, ANameAHoldATicketAndAMessageSurviveTheDaemonsDeath) {
   client.put("name", filled(client, 4096, 'n', kDma));
   const Tensor held = filled(client, 4096, 'h', kDma);
+  const std::string ticket = filled(client, 4096, 't', kDma).share();
+  const Receiver receiver = daemon->connect().receiver("channel");
+  client.sender("channel").send(filled(client, 4096, 'm', kDma));
   daemon->restart();
+  EXPECT_TRUE(is_filled(receiver.recv(kPatient).tensor(), 'm'));
+  EXPECT_TRUE(is_filled(daemon->connect().claim(ticket).tensor(), 't'));
   const Client fresh = daemon->connect();
   EXPECT_TRUE(is_filled(fresh.get("name").tensor(), 'n'));
   EXPECT_EQ(inode_of(exported(fresh.claim(held.share()).tensor()).get()), inode_of(exported(held).get()));

@@ -43,7 +43,7 @@ class DeviceMapping final : public memory::Mapping {
     device->accesses += write ? "(write" : "(read";
   }
   void end_access(bool write) noexcept override { device->accesses += write ? " written)" : " read)"; }
-  std::unique_ptr<memory::Fence> fence(std::uint64_t /*offset*/) noexcept override {
+  std::unique_ptr<memory::Fence> fence() noexcept override {
     return device->busy ? std::make_unique<DeviceFence>() : nullptr;
   }
 

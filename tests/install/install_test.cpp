@@ -51,7 +51,7 @@ class Installed : public testing::Test {
   [[nodiscard]] std::string with_daemon(const std::string& script, const Words& arguments) const {
     const std::string socket = folder / "tensord.sock";
     const Process daemon({prefix + "/bin/tensord", "--socket", socket}, folder / "log");
-    connect({.socket = socket, .timeout = Seconds(60)});
+    connect({.socket = socket, .timeout = kPatient});
     return shell(script, arguments, {"TENSORD_SOCKET=" + socket});
   }
 

@@ -58,10 +58,6 @@ def in_daemon(*tensors):
     return all("/memfd:tensord" in mapping_of(tensor) for tensor in tensors)
 
 
-def used_bytes(client):
-    return client.pools()[0]["used_bytes"]
-
-
 def bytes_of(module):
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 

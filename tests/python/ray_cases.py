@@ -4,22 +4,19 @@ import contextlib
 import http.client
 import json
 import os
-import re
 import runpy
-from pathlib import Path
 
 import ray_cluster  # isort: skip
 import numpy as np
 import pytest
 import ray
 from ray._private import internal_api
-from support import PATIENCE, eventually, used_bytes
+from support import PATIENCE, ROOT, code_in, eventually, used_bytes
 
 import tensord
 from tensord import _core
 from tensord.ray import broadcast, fetch
 
-ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
 
 
@@ -179,7 +176,7 @@ def test_a_receiver_that_dies_half_way_leaves_nothing(nodes):
 
 
 def test_the_manuals_program(nodes, capsys):
-    (program,) = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/ray.md").read_text(), re.DOTALL | re.MULTILINE)
+    (program,) = code_in("docs/ray.md", "python")
     exec(program, {"__name__": "__main__"})
     assert "[499500, 499500]\n" in capsys.readouterr().out
     assert all("table" in node.client for node in nodes)
@@ -205,17 +202,23 @@ def test_the_serve_examples_replicas_share_one_table(nodes, monkeypatch):
         serve.shutdown()
 
 
-def test_a_source_node_that_is_lost_half_way_leaves_no_name(nodes):
+def test_a_source_node_that_is_lost_half_way_leaves_no_name_and_the_next_is_tried(nodes, monkeypatch):
     here, spare, lost = nodes
-    lost.client.put("large", counting(128))
+    for node in (spare, lost):
+        node.client.put("large", counting(128))
+    tried = []
+
+    def lost_and_then_spare(name, deadline):
+        for node in (lost, spare):
+            assert_empty(here)
+            tried.append(node)
+            yield node.id
 
     def lose(done, total):
         assert "large" not in here.client
-        if done == 16 * MIB:
+        if done == 16 * MIB and tried == [lost]:
             lost.kill()
 
-    with pytest.raises(tensord.Unavailable, match=f"node {lost.id} was lost"):
-        fetch("large", node=lost.id, progress=lose)
-    assert_empty(here)
-    spare.client.put("large", counting(128))
-    assert np.array_equal(fetch("large").numpy(), counting(128))
+    monkeypatch.setattr("tensord.ray._holders", lost_and_then_spare)
+    assert np.array_equal(fetch("large", progress=lose).numpy(), counting(128))
+    assert tried == [lost, spare]

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import tensord
 
 PATIENCE = 60
+ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(tensord.__file__).parent / "bin"
 
 
@@ -64,6 +66,18 @@ def in_child(target, *arguments):
 
 def used_bytes(client):
     return client.pools()[0]["used_bytes"]
+
+
+def code_in(page, language):
+    """A page's fenced blocks of one language."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def check_config(text, folder):
+    """What the daemon says of a config that it accepts."""
+    (folder / "checked.toml").write_text(text)
+    command = [PROGRAMS / "tensord", "--config", folder / "checked.toml", "--check-config"]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=PATIENCE).stdout
 
 
 class Daemon:

@@ -7,15 +7,12 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE, child, eventually, finish, used_bytes
+from support import PATIENCE, ROOT, child, eventually, finish, used_bytes
 
 import tensord
-
-ROOT = Path(__file__).parents[2]
 
 
 def number(message):

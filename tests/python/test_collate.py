@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from model_support import in_daemon, used_bytes
-from support import PATIENCE, Daemon, eventually
+from model_support import in_daemon
+from support import PATIENCE, Daemon, eventually, used_bytes
 from torch.utils.data import DataLoader, default_collate
 
 import tensord

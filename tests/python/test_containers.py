@@ -2,15 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import dockerfile
 import kubernetes_validate
 import pytest
 import yaml
-from support import PATIENCE, PROGRAMS
+from support import PATIENCE, PROGRAMS, ROOT
 
-ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "examples/containers"
 INSTRUCTIONS = dockerfile.parse_file(str(FOLDER / "Dockerfile"))
 MANIFESTS = {path.stem: yaml.safe_load(path.read_text()) for path in FOLDER.glob("*.yaml")}

@@ -7,9 +7,10 @@ import pickle
 import numpy as np
 import pytest
 from cuda_support import Driver, with_cuda
-from support import PATIENCE
+from support import PATIENCE, check_config, code_in
 
 import tensord
+from tensord import _parcel
 
 ARRAY = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -148,3 +149,16 @@ def test_multiprocessing_hands_over_a_gpu_tensor(client, folder):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         result = pool.apply_async(described, [client.tensor(ARRAY, device="cuda:0")])
         assert result.get(PATIENCE) == ("cuda:0", ARRAY.tolist())
+
+
+@with_cuda
+def test_the_manuals_config(client, folder):
+    (config,) = code_in("docs/cuda.md", "toml")
+    assert "of cuda" in check_config(config, folder)
+
+
+@with_cuda
+def test_a_gpu_value_is_not_packed_for_another_node(client, folder):
+    tensor = client.zeros(2, device="cuda")
+    with pytest.raises(tensord.Unsupported, match="put a copy on the CPU"), _parcel.packed(tensor):
+        pass

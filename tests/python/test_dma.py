@@ -5,7 +5,7 @@ import queue
 import sys
 
 import pytest
-from support import PATIENCE, Daemon, eventually, run_python
+from support import PATIENCE, Daemon, check_config, code_in, eventually, run_python
 
 import tensord
 
@@ -62,3 +62,11 @@ def test_a_program_may_end_while_callbacks_are_due(daemon):
         print("done")
     """
     assert run_python(source, daemon.socket) == "done\n"
+
+
+def test_the_manuals_blocks(client, tmp_path):
+    names = {"client": client}
+    exec(code_in("docs/memory.md", "python")[0], names)
+    assert names["frame"].memory == "dma"
+    (config,) = code_in("docs/memory.md", "toml")
+    assert "pool camera: 256 MiB of dma" in check_config(config, tmp_path)

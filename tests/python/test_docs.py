@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import PATIENCE, PROGRAMS
+from support import PATIENCE, PROGRAMS, ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
 BUILD = Path(os.environ.get("TENSORD_TEST_BUILD", ROOT / "build/release"))
 
@@ -43,7 +42,10 @@ def blocks_to_run(text, page):
         mark, language, code = match["mark"] or "", match["language"], textwrap.dedent(match["code"])
         if mark.startswith("run by "):
             assert page in (ROOT / mark.removeprefix("run by ")).read_text(), f"{page} is not {mark}"
-        elif not re.match(r"not run: \S", mark) and language not in NOT_CODE:
+        elif re.match(r"not run: \S", mark):
+            if language == "python":
+                compile(code, page, "exec")
+        elif language not in NOT_CODE:
             assert language in RUNNABLE, f"{page} has a block that is neither run nor marked:\n{code}"
             unsafe = language in ("sh", "console") and CHANGES_THE_MACHINE.search(code)
             assert not unsafe, f"{page} has a block that must be marked as not run:\n{code}"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from model_support import DISTILGPT2, bytes_of, require_distilgpt2, used_bytes
-from support import PATIENCE, eventually
+from model_support import DISTILGPT2, bytes_of, require_distilgpt2
+from support import PATIENCE, eventually, used_bytes
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "python"

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from model_support import Tally, bytes_of, in_daemon, in_processes, mapping_of, used_bytes
-from support import PATIENCE, PROGRAMS, eventually
+from model_support import Tally, bytes_of, in_daemon, in_processes, mapping_of
+from support import PATIENCE, PROGRAMS, eventually, used_bytes
 from torch import nn
 
 import tensord

@@ -12,12 +12,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import PROGRAMS, eventually, run_python
+from support import PROGRAMS, ROOT, eventually, run_python
 
 import tensord
 from tensord import _core
 
-ROOT = Path(__file__).parents[2]
 PACKAGE = Path(tensord.__file__).parent
 # What every glibc distribution has, by the manylinux policy.
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so|ld-linux")

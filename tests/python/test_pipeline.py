@@ -8,9 +8,8 @@ import pytest
 import timm
 import torch
 from huggingface_hub import hf_hub_download
-from model_support import used_bytes
 from PIL import Image
-from support import child, eventually, finish
+from support import child, eventually, finish, used_bytes
 
 COUNT = 6
 

@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 import transformers
-from model_support import DISTILGPT2, Tally, bytes_of, in_daemon, in_processes, require_distilgpt2, used_bytes
+from model_support import DISTILGPT2, Tally, bytes_of, in_daemon, in_processes, require_distilgpt2
+from support import used_bytes
 from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import tensord

@@ -1,5 +1,7 @@
 #include <thread>
 
+#include <future>
+
 #include "support/tensors.hpp"
 
 namespace tensord::test {
@@ -45,6 +47,23 @@ TEST_F(RestartWithChannels, WhatASenderThatDiedMeanwhileHadLentStaysValidAndItsR
   EXPECT_ERROR(closed, "", receiver.recv());
   taken.close();
   EXPECT_TRUE(comes_to_use(client, 0));
+}
+
+TEST(RestartWithParcel, ABundleOfManyBuffersArrivesThoughTheDaemonDiesBeforeItIsFetched) {
+  Daemon daemon;
+  const Client client = daemon.connect();
+  const Receiver receiver = daemon.connect().receiver("c");
+  std::vector<Bundle::Entry> entries;
+  for (char byte = 'A'; byte <= 'Z'; ++byte) entries.emplace_back(std::string(1, byte), filled(client, 100, byte));
+  client.sender("c").send(Bundle(std::move(entries)));
+  const ServingProcess serving = daemon.process();
+  serving.stop();
+  auto received = std::async(std::launch::async, [&] { return receiver.recv(kPatient).value().bundle(); });
+  daemon.crash(serving.pid());
+  const Bundle bundle = received.get();
+  EXPECT_EQ(bundle.size(), 26U);
+  for (const auto& [key, tensor] : bundle) EXPECT_TRUE(is_filled(tensor, key[0]));
+  EXPECT_EQ(receiver.dropped(), 0U);
 }
 
 }  // namespace

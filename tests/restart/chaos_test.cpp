@@ -13,15 +13,13 @@
 
 #include "base/time.hpp"
 #include "support/tensors.hpp"
-
-#define REQUIRE(...) ((__VA_ARGS__) ? void() : fail(Code::system, "line ", __LINE__, ": " #__VA_ARGS__))
+#include "support/trials.hpp"
 
 namespace tensord::test {
 namespace {
 
 constexpr int kWorkers = 3;
 constexpr int kNames = 6;
-constexpr Seconds kPatience{60};
 
 // A stamp fixes a tensor's size and every word of it. 0 stands for no tensor.
 using Stamp = std::uint64_t;
@@ -29,7 +27,7 @@ using Stamp = std::uint64_t;
 std::int64_t words_of(Stamp stamp) { return static_cast<std::int64_t>(stamp % 16 == 0 ? 140000 : 2 + stamp % 3 * 500); }
 
 Tensor stamped(const Client& client, Stamp stamp) {
-  Tensor tensor = client.empty({words_of(stamp)}, DType::uint64, {.timeout = kPatience});
+  Tensor tensor = client.empty({words_of(stamp)}, DType::uint64, {.timeout = kPatient});
   auto* words = static_cast<Stamp*>(tensor.mutable_raw_data());
   words[0] = stamp;
   for (std::size_t done = 1; done < tensor.size(); done *= 2) {
@@ -193,7 +191,7 @@ class Worker {
   // If a resignation were lost, all workers would wait for it.
   void give_up_making() {
     const auto refuse = []() -> Value { fail(Code::closed, "no"); };
-    REQUIRE(!succeeds(Code::closed, [&] { client_.get_or_put("never made", refuse, {.timeout = kPatience}); }));
+    REQUIRE(!succeeds(Code::closed, [&] { client_.get_or_put("never made", refuse, {.timeout = kPatient}); }));
   }
 
   // The parent lets go at once and allocates, which would overwrite what the child had not been given.
@@ -248,11 +246,6 @@ void receive_for_ever(const Daemon& daemon, Shared& shared, bool forwards) {
     // Leaves the cores to the others.
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
-}
-
-std::uint64_t from_environment(const char* name, std::uint64_t otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : otherwise;
 }
 
 class Chaos : public testing::Test {

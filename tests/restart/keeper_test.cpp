@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 // Run through a link, which an upgrade turns to another program.
 class Keeper : public testing::Test {
  protected:
-  Keeper() : keeper_(start()), client(connect({.socket = folder / "socket", .timeout = Seconds(60)})) {
+  Keeper() : keeper_(start()), client(connect({.socket = folder / "socket", .timeout = kPatient})) {
     client.put("name", filled(client, 2 * kMiB, 'n'));
   }
   ~Keeper() override {
@@ -146,17 +146,40 @@ TEST(KeeperOfAConfigInAPipe, GivesItToEachDaemon) {
   Process keeper({"bash", "-c", R"(exec "$0" --socket "$1" --config <(echo '[pool.piped]'; echo "capacity = '8MiB'"))",
                   program("tensord"), folder / "socket"},
                  folder / "log");
-  const Client client = connect({.socket = folder / "socket", .timeout = Seconds(60)});
+  const Client client = connect({.socket = folder / "socket", .timeout = kPatient});
   const pid_t first = client.status().pid;
   ::kill(first, SIGKILL);
   EXPECT_TRUE(eventually([&] { return client.status().pid != first; }));
   EXPECT_EQ(client.pools().at(0).name, "piped");
 }
 
+TEST(FirstProcess, OfAContainerRestartsTheDaemonAndStopsOnSigterm) {
+  if (run({"/usr/bin/unshare", "--pid", "--fork", "true"}).status != 0) GTEST_SKIP() << "no PID namespace may be made";
+  const TempDir folder;
+  Process container({"/usr/bin/unshare", "--pid", "--kill-child", program("tensord"), "--socket", folder / "socket"},
+                    folder / "log");
+  const Client client = connect({.socket = folder / "socket", .timeout = kPatient});
+  client.put("name", filled(client, 100, 'n'));
+  const auto child_of = [](pid_t parent) {
+    for (const auto& entry : fs::directory_iterator("/proc")) {
+      if (contains(read_file(entry.path() / "status"), cat("\nPPid:\t", parent, "\n")))
+        return std::stoi(entry.path().filename());
+    }
+    fail(Code::not_found, "process ", parent, " has no child");
+  };
+  const pid_t keeper = child_of(container.pid());
+  const pid_t first = client.status().pid;
+  ::kill(child_of(keeper), SIGKILL);
+  EXPECT_TRUE(eventually([&] { return client.status().pid != first; }));
+  EXPECT_TRUE(is_filled(client.get("name").tensor(), 'n'));
+  ::kill(keeper, SIGTERM);
+  EXPECT_EQ(container.wait(), 0);
+}
+
 TEST(NoKeeper, IsOneProcess) {
   const TempDir folder;
   const Process daemon({program("tensord"), "--no-keeper", "--socket", folder / "socket"}, folder / "log");
-  EXPECT_EQ(connect({.socket = folder / "socket", .timeout = Seconds(60)}).status().pid, daemon.pid());
+  EXPECT_EQ(connect({.socket = folder / "socket", .timeout = kPatient}).status().pid, daemon.pid());
 }
 
 TEST(OnDemandDaemon, HasAKeeperAndLeavesItsStartersSupervisorAlone) {

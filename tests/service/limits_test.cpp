@@ -24,6 +24,33 @@ TEST_F(UserLimits, ConnectionsCountWithoutAHello) {
   EXPECT_TRUE(eventually([&] { return works(kAlice); }));
 }
 
+TEST_F(UserLimits, AClientThatFloodsByAnyWayStopsNobodyElse) {
+  start();
+  const std::string request = wire::encode(wire::Request{.id = 1, .call = wire::GetStatus{}});
+  const std::vector<std::function<void(RawClient&, shared::Mailbox&)>> floods{
+      [](RawClient& client, shared::Mailbox&) {
+        for (int count = 0; count < 100; ++count) client.start(wire::GetStatus{});
+        for (int count = 0; count < 100; ++count) client.receive();
+      },
+      [](RawClient& client, shared::Mailbox&) { wire::send_all(client.lifeline.get(), std::string(4096, '!')); },
+      [&](RawClient& client, shared::Mailbox& mailbox) {
+        if (!mailbox.post(request) && !mailbox.is_posted()) client.ask<wire::Status>(wire::GetStatus{});
+      }};
+  for (const auto& flood : floods) {
+    Process alice([&](const Line& parent) {
+      const RawLedger ledger;
+      RawClient client = as_user(kAlice, [&] { return RawClient(*daemon, &ledger); });
+      flood(client, ledger.header().mailbox);
+      parent.send("flooding");
+      while (true) flood(client, ledger.header().mailbox);
+    });
+    ASSERT_EQ(alice.receive(), "flooding");
+    for (int round = 0; round < 3; ++round) EXPECT_TRUE(works(kBob));
+    alice.kill();
+    EXPECT_EQ(alice.wait(), 128 + SIGKILL);
+  }
+}
+
 TEST_F(UserLimits, AUserWithoutRightsKeepsNoConnection) {
   start();
   RawConnection connection = raw_connection_of(kCarol + 1);

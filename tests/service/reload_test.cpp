@@ -9,7 +9,7 @@ class Reload : public SharedDaemon {
   std::string reload(const std::string& text) {
     const std::size_t before = daemon->log().size();
     daemon->folder().write("tensord.toml", text);
-    daemon->process().signal(SIGHUP);
+    daemon->keeper().signal(SIGHUP);
     const auto news = [&] { return daemon->log().substr(before); };
     EXPECT_TRUE(eventually([&] { return contains(news(), "reloaded") || contains(news(), "stays in force"); }));
     return news();
@@ -45,7 +45,8 @@ TEST_F(Reload, ABadFileLeavesAllOfTheOldOneInForce) {
            {smaller + "\n[pool.more]", "pool 'more' cannot be added while the daemon runs"},
            {"[pool.other]", "pool 'default' cannot be removed"},
            {"metrics = 0\n" + smaller, "metrics cannot change"},
-           {"socket = '/elsewhere'\n" + smaller, "socket cannot change"}}) {
+           {"socket = '/elsewhere'\n" + smaller,
+            "socket cannot change while the daemon runs; undo that, or stop the daemon"}}) {
     const std::string news = reload(text);
     EXPECT_TRUE(contains(news, "the old config stays in force"));
     EXPECT_TRUE(contains(news, words));
@@ -53,6 +54,12 @@ TEST_F(Reload, ABadFileLeavesAllOfTheOldOneInForce) {
   }
   EXPECT_TRUE(works(kAlice));
   EXPECT_TRUE(contains(reload(smaller), "reloaded"));
+}
+
+TEST_F(Reload, NamingTheFirstPoolIsRefusedBecauseTheNextRestartWouldDropThoseOfDevices) {
+  daemon.emplace("");
+  EXPECT_TRUE(contains(reload(pool_config("2MiB")), "only if it names no pool"));
+  EXPECT_NE(daemon->pool().capacity_bytes, 2 * kMiB);
 }
 
 }  // namespace

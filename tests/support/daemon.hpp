@@ -7,6 +7,9 @@
 
 namespace tensord::test {
 
+// For a wait that is meant to end well.
+inline constexpr Seconds kPatient{60};
+
 // The programs that were built with the tests.
 std::string program(std::string_view name);
 

@@ -92,9 +92,9 @@ TEST(Frames, AreRefusedOneBytePastTheLimitFromTheirHeaderAlone) {
 TEST(Frames, TakeMemoryOnlyForBytesThatHaveArrived) {
   FrameDecoder decoder(kMaxRequestBytes);
   EXPECT_TRUE(feed(decoder, std::string("\0\0\x40\0", 4), 4).empty());
-  EXPECT_LE(decoder.space().size(), 4 * kKiB);
+  EXPECT_LE(decoder.space().size(), 16 * kKiB);
   EXPECT_EQ(feed(decoder, std::string(4 * kMiB, 'x'), kMiB).size(), 1);
-  EXPECT_LE(decoder.space().size(), 4 * kKiB);
+  EXPECT_LE(decoder.space().size(), 16 * kKiB);
 }
 
 }  // namespace

@@ -22,6 +22,9 @@ enum class Policy {
   latest,  ///< The oldest is dropped, and the sender never waits.
 };
 
+/// "block" or "latest".
+TENSORD_API std::string_view to_string(Policy policy);
+
 struct SenderOptions {
   std::uint32_t min_receivers = 0;  ///< Sending waits until there are this many.
   /// A receiver that has this many of the sender's messages queued or kept counts as full. 1 to 4,096.

@@ -12,7 +12,8 @@
  * Memory    A result of const type is borrowed from the handle that it came from, or is static. Strings, records and
  *           lists that are not const are yours: one tensord_free() releases the result with all that it points to.
  * Text      Strings are UTF-8 and end at a NUL.
- * Units     Times are seconds, and TENSORD_FOREVER never ends. Strides and offsets are bytes.
+ * Units     Times are seconds: TENSORD_FOREVER never ends, and a negative one does not wait. Strides and offsets are
+ *           bytes.
  * Growth    Later releases add fields at the end of structs. So start every options struct from its _INIT macro,
  *           which records its size, and never allocate a record yourself. Lists hold pointers for the same reason.
  */

@@ -33,6 +33,16 @@ void bind_client(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_devices(nb::module_& module);
 
+// Without the moves that nb::cast would make: handles are large.
+template <class T, class... Fields>
+nb::object make_object(Fields&&... fields) {
+  static const nb::handle type = nb::type<T>();
+  nb::object object = nb::inst_alloc(type);
+  new (nb::inst_ptr<T>(object)) T{std::forward<Fields>(fields)...};
+  nb::inst_mark_ready(object);
+  return object;
+}
+
 // An attribute of one of the package's Python modules, such as "_foreign".
 nb::object from_package(const char* module, const char* name);
 
@@ -55,7 +65,7 @@ Tensor tensor_argument(nb::handle object);
 Value value_argument(nb::handle object);
 
 // values.cpp
-nb::object to_python(const Value& value);
+nb::object to_python(Value value);
 
 // indexing.cpp
 Tensor subscript(const Tensor& tensor, nb::handle key);

@@ -44,16 +44,6 @@ struct Staged {
   SendOptions options;
 };
 
-// Without the moves that nb::cast would make: handles are large.
-template <class T, class... Fields>
-nb::object make_object(Fields&&... fields) {
-  static const nb::handle type = nb::type<T>();
-  nb::object object = nb::inst_alloc(type);
-  new (nb::inst_ptr<T>(object)) T{std::forward<Fields>(fields)...};
-  nb::inst_mark_ready(object);
-  return object;
-}
-
 nb::object to_python(Message message) {
   if (!message) return nb::none();
   Value& value = detail::ChannelAccess::value_of(message);
@@ -313,7 +303,7 @@ nb::list to_records(const std::vector<EndInfo>& ends, bool receivers) {
     record["age"] = end.age;
     record["messages"] = end.messages;
     if (receivers) {
-      record["policy"] = end.policy == Policy::block ? "block" : "latest";
+      record["policy"] = to_string(end.policy);
       record["depth"] = end.depth;
       record["queued"] = end.queued;
       record["kept"] = end.kept;

@@ -86,9 +86,9 @@ nb::object get_or_put(const Client& client, nb::handle name, const nb::callable&
     const WithGil gil;
     return made = value_argument(make());
   };
-  const Value value = without_gil([&, text = name_of(name)] { return client.get_or_put(text, make_value, options); });
+  Value value = without_gil([&, text = name_of(name)] { return client.get_or_put(text, make_value, options); });
   update_arrays(made);
-  return to_python(value);
+  return to_python(std::move(value));
 }
 
 nb::object load(const Client& client, nb::handle name, const nb::bytes& path, int if_different, bool reload,
@@ -147,9 +147,9 @@ void bind_tensors(Class& type) {
            [](const Client& client, nb::handle object, double ttl) {
              const Value value = value_argument(object);
              return without_gil([&] {
-               detail::Session& keeper = detail::ClientState::of(client).session();
+               detail::Session& sponsor = detail::ClientState::of(client).session();
                detail::Session* holder = detail::session_of(value);
-               return detail::share(holder != nullptr ? *holder : keeper, value, {.ttl = Seconds(ttl)}, &keeper);
+               return detail::share(holder != nullptr ? *holder : sponsor, value, {.ttl = Seconds(ttl)}, &sponsor);
              });
            })
       .def(

@@ -99,8 +99,9 @@ PyTensor in_buffer_of(const PyTensor& other, nb::handle dtype, nb::handle shape,
 
 }  // namespace
 
-nb::object to_python(const Value& value) {
-  if (!value.is_bundle()) return nb::cast(PyTensor{value.tensor(), value.meta(), value.revision()});
+nb::object to_python(Value value) {
+  if (!value.is_bundle())
+    return make_object<PyTensor>(std::move(detail::TensorAccess::tensor_of(value)), value.meta(), value.revision());
   return from_package("_bundle", "from_native")(PyBundle{value.bundle(), value.meta(), value.revision()});
 }
 

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "channel/channel_link.hpp"
-#include "channel/unlocked.hpp"
 #include "connection/session.hpp"
 
 namespace tensord::detail {

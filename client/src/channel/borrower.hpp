@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "channel/envelope.hpp"
+#include "connection/quick_mutex.hpp"
 #include "shared/link.hpp"
 
 namespace tensord::detail {
@@ -14,8 +15,6 @@ namespace tensord::detail {
 class ChannelLink;
 class PoolStorage;
 struct MappedSegment;
-
-using Lock = std::unique_lock<std::mutex>;
 
 // A message that has left its ring. Its loan is the borrower's until it is opened or discarded.
 struct Taken {

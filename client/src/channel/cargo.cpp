@@ -81,7 +81,7 @@ void Cargo::prepare(Session& session, const Value& value, const SendOptions& opt
 
   const TensorState* single = outgoing_->single();
   if (needs_parcel) {
-    make_parcel(session);
+    make_parcel(session, std::move(content));
   } else if (single != nullptr && options.meta.empty() && Envelope::is_plain(*single)) {
     envelope.pack_plain(*single);
   } else if (Envelope::fits(content, outgoing_->parts().size())) {
@@ -96,8 +96,8 @@ void Cargo::prepare(Session& session, const Value& value, const SendOptions& opt
   }
 }
 
-void Cargo::make_parcel(Session& session) {
-  const wire::Value value = outgoing_->describe();
+void Cargo::make_parcel(Session& session, wire::Content content) {
+  const wire::Value value = outgoing_->with_holds(std::move(content));
   parcel_ = outgoing_->allocate_beside(1);
   PoolStorage& parcel = pool_storage_in(*parcel_);
   parcel.mark_left_process();

@@ -26,7 +26,7 @@ class Cargo {
  private:
   bool take_as_it_is(Session& session, const Tensor& tensor);
   [[gnu::noinline]] void prepare(Session& session, const Value& value, const SendOptions& options);
-  void make_parcel(Session& session);
+  void make_parcel(Session& session, wire::Content content);
 
   std::span<const StorageRef> parts_;
   std::uint64_t pools_ = 0;

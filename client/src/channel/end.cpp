@@ -4,7 +4,6 @@
 
 #include "base/interrupt.hpp"
 #include "base/text.hpp"
-#include "channel/unlocked.hpp"
 #include "connection/client_state.hpp"
 #include "wire/limits.hpp"
 

@@ -113,7 +113,7 @@ class End {
   std::uint64_t last_link_ = 0;
   bool refreshing_ = false;
 
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::uint32_t followers_ = 0;
   std::uint32_t wanted_ = 0;    // The reasons of all who have waited since nobody did.
   std::uint32_t watching_ = 0;  // The reasons of the thread that sleeps, if one does.

@@ -91,7 +91,7 @@ void Envelope::unpack_plain(TensorState& tensor) const {
   const auto* dims = reinterpret_cast<const std::int64_t*>(words_.data() + kShapeWord);
   const DType dtype = dtype_from_number(field(32));
   if (has(kStrided) || words_[kOffsetWord] != 0) {
-    tensor.layout = Layout(dtype, {dims, rank}, {dims + rank, has(kStrided) ? rank : 0}, words_[kOffsetWord]);
+    tensor.layout.assign(dtype, {dims, rank}, {dims + rank, has(kStrided) ? rank : 0}, words_[kOffsetWord]);
     tensor.layout.require_within(tensor.storage->length());
   } else {
     tensor.layout.assign(dtype, {dims, rank});

@@ -2,6 +2,8 @@
 
 namespace tensord {
 
+std::string_view to_string(Policy policy) { return policy == Policy::latest ? "latest" : "block"; }
+
 std::vector<ChannelInfo> Client::channels() const {
   std::vector<ChannelInfo> channels;
   for (wire::EndRecord& end : detail::ClientState::of(*this).session().ask<wire::Channels>(wire::ListChannels{}).ends) {

@@ -4,18 +4,17 @@
 
 #include "channel/channel_link.hpp"
 #include "channel/end.hpp"
-#include "channel/unlocked.hpp"
 #include "connection/session.hpp"
+#include "wire/limits.hpp"
 
 namespace tensord::detail {
 namespace {
 
 // As many requests as the daemon's limit makes necessary.
 std::vector<wire::Borrow> requests_for(const Borrower& borrower, std::span<PoolStorage* const> storages) {
-  constexpr std::size_t kMostAtOnce = 1024;
   std::vector<wire::Borrow> requests;
   for (const PoolStorage* storage : storages) {
-    if (requests.empty() || requests.back().buffers.size() == kMostAtOnce) requests.push_back({borrower.id()});
+    if (requests.empty() || requests.back().buffers.size() == wire::kMaxBorrowed) requests.push_back({borrower.id()});
     requests.back().buffers.push_back(storage->buffer());
   }
   return requests;

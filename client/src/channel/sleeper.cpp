@@ -4,6 +4,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include "base/descriptors.hpp"
 #include "base/fail.hpp"
 #include "base/interrupt.hpp"
 #include "channel/channel_link.hpp"
@@ -13,14 +14,6 @@ namespace {
 
 // A peer can clear a bell that it shares, and a daemon that is gone for good rings none.
 constexpr Nanos kLongestSleep = kSecond;
-
-Fd checked(int descriptor) {
-  if (descriptor < 0) fail_errno("cannot make a channel's descriptor");
-  return Fd(descriptor);
-}
-
-Fd new_epoll() { return checked(::epoll_create1(EPOLL_CLOEXEC)); }
-Fd new_flag() { return checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); }
 
 void add_to(const Fd& epoll, int descriptor, std::uint32_t events) {
   epoll_event event{.events = events, .data = {.fd = descriptor}};
@@ -36,7 +29,7 @@ Sleeper::Sleeper(Nanos spin, Fd daemon_socket)
       spinner_(spin),
       daemon_socket_(std::move(daemon_socket)),
       epoll_(new_epoll()),
-      interruption_(new_flag()) {
+      interruption_(new_eventfd()) {
   add_to(epoll_, daemon_socket_.get(), EPOLLIN | EPOLLET);
   sockets_.insert(daemon_socket_.get());
   add_to(epoll_, interruption_.get(), EPOLLIN | EPOLLET);
@@ -74,13 +67,7 @@ bool Sleeper::wait(Nanos deadline) {
 }
 
 bool Sleeper::poll(Nanos deadline) {
-  // Reading the clock takes as long as many looks, and a message that comes meanwhile waits for it.
-  const auto changes_soon = [this] {
-    for (std::size_t looks = 0; looks < 256; looks += watched_.size()) {
-      if (changed()) return true;
-    }
-    return false;
-  };
+  const auto changes_soon = [this] { return soon([this] { return changed(); }, 1 + 256 / watched_.size()); };
   if (spin_ != kNever) return spinner_.poll(changes_soon, deadline);
   for (const Nanos end = std::min(deadline, monotonic_now() + kSleepSlice); monotonic_now() < end;) {
     if (changes_soon()) return true;
@@ -138,7 +125,7 @@ void Sleeper::interrupt() {
 int Sleeper::descriptor() {
   if (outer_) return outer_.get();
   Fd outer = new_epoll();
-  flag_ = new_flag();
+  flag_ = new_eventfd();
   add_to(outer, epoll_.get(), EPOLLIN);
   add_to(outer, flag_.get(), EPOLLIN);
   outer_ = std::move(outer);

@@ -9,6 +9,7 @@
 #include "base/at_exit.hpp"
 #include "base/interrupt.hpp"
 #include "base/text.hpp"
+#include "shared/ledger.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord::detail {
@@ -20,22 +21,6 @@ using Arrival = wire::Inbox::Arrival;
 constexpr Nanos kPatience = 30 * kSecond;
 // How often one call may break its link before it gives up.
 constexpr unsigned kMostAttempts = 20;
-
-std::optional<Response> next_response(Link& link) {
-  const std::optional<std::string_view> frame = link.inbox.next_frame();
-  if (!frame) return std::nullopt;
-  Response response;
-  if (!wire::decode(*frame, response.reply)) fail(Code::unavailable, "the socket's reply is not tensord's");
-  if (!response.reply.attachments.empty()) response.descriptors = link.inbox.take_descriptors();
-  return response;
-}
-
-std::string frame_of(const wire::Request& request) {
-  std::string frame;
-  frame.reserve(128);
-  wire::append_frame(request, frame);
-  return frame;
-}
 
 // Before a one-way request on the link, the daemon handles what is on the lifeline.
 std::string barrier() { return frame_of({.call = wire::Release{}}); }
@@ -51,47 +36,17 @@ std::uint64_t* timeout_of(wire::Call& call) {
 
 }  // namespace
 
-void Response::raise() const {
-  const auto* failure = std::get_if<wire::Failure>(&reply.result);
-  if (failure == nullptr) fail(Code::unsupported, "the daemon's reply is not one that this library knows; upgrade it");
-  const bool known = failure->code >= 1 && failure->code <= static_cast<std::uint32_t>(Code::changed);
-  throw Error(known ? static_cast<Code>(failure->code) : Code::system, failure->message);
-}
-
-Link::Link(Fd connected) : socket(std::move(connected)), inbox(wire::kMaxReplyBytes) {
-  if (interrupt_check.load() == nullptr) return;
-  // A signal may go to another thread, or come just before the read.
-  const timeval slice{.tv_usec = kSleepSlice / kMicrosecond};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice);
-}
-
-wire::Welcome greet(Link& link, const wire::Hello& hello, std::span<const int> descriptors, Nanos deadline,
-                    bool interruptible) {
-  const wire::Request request{
-      .id = UINT64_MAX, .descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = hello};
-  // If this fails, the read below tells why.
-  wire::send_all(link.socket.get(), frame_of(request), descriptors);
-  while (true) {
-    if (std::optional<Response> response = next_response(link)) return response->as<wire::Welcome>();
-    const Nanos left = time_until(deadline, monotonic_now());
-    if (left == 0) fail(Code::unavailable, "it does not answer; is it stopped?");
-    pollfd readable{.fd = link.socket.get(), .events = POLLIN};
-    const timespec slice = to_timespec(std::min(left, kSleepSlice));
-    if (::ppoll(&readable, 1, &slice, nullptr) <= 0 && interruptible) check_interrupt();
-    if (link.inbox.receive(link.socket.get(), false) == Arrival::closed)
-      fail(Code::unavailable, "it closed the connection");
-  }
-}
-
 struct Connection::Pending {
   wire::Request request;
   std::shared_ptr<Link> sent_on;
   std::optional<Response> response;
   bool aborted = false;
+  bool posted = false;  // Its reply has yet to be looked for in the mailbox.
 };
 
-Connection::Connection(Address address, Fd lifeline, std::shared_ptr<Link> link)
+Connection::Connection(Address address, Fd lifeline, std::shared_ptr<Link> link, const MappedFile& ledger)
     : address_(std::move(address)),
+      mailbox_(shared::Ledger(ledger.data()).header().mailbox),
       lost_(link == nullptr),
       lifeline_(std::make_shared<Fd>(std::move(lifeline))),
       link_(std::move(link)),
@@ -133,6 +88,8 @@ Response Connection::call(wire::Call call, std::span<const int> descriptors) {
       if (attempts == kMostAttempts) fail(Code::unavailable, "the daemon keeps closing the connection; see its log");
     }
     pending.sent_on = link_;
+    pending.posted = post(pending.request);
+    if (pending.posted) continue;
     lock.unlock();
     send(*pending.sent_on, pending.request, descriptors);
     lock.lock();
@@ -148,7 +105,23 @@ void Connection::send(Link& link, const wire::Request& request, std::span<const 
   const std::string frame = frame_of(request);
   const std::lock_guard lock(sending_);
   // The reader then sees the link's end.
-  if (!wire::send_all(link.socket.get(), frame, descriptors)) ::shutdown(link.socket.get(), SHUT_RDWR);
+  if (!link.send(frame, request.id, descriptors)) ::shutdown(link.socket.get(), SHUT_RDWR);
+}
+
+// Only a call that is alone, and so reads next.
+bool Connection::post(const wire::Request& request) {
+  if (pending_.size() > 1 || request.descriptors != 0 || !link_->settled() || !mailbox_.is_open()) return false;
+  return mailbox_.post(std::string_view(frame_of(request)).substr(wire::kHeaderBytes));
+}
+
+// Returns false if the reply comes on the link.
+bool Connection::collect_posted(Pending& pending) {
+  if (!std::exchange(pending.posted, false)) return false;
+  spinner_.poll([this] { return soon([this] { return !mailbox_.is_posted(); }); });
+  shared::Mailbox::Copy copy;
+  const std::optional<std::string_view> reply = mailbox_.collect(copy);
+  if (reply) pending.response.emplace(Response{decode_reply(*reply)});
+  return reply.has_value();
 }
 
 // Reads once, or waits while another thread does.
@@ -164,11 +137,11 @@ void Connection::take_turn(std::unique_lock<std::mutex>& lock, Pending& pending)
       changed_.notify_all();
     });
     lock.unlock();
-    if (!receive(*pending.sent_on)) {
+    if (!collect_posted(pending) && !receive(*pending.sent_on)) {
       std::shared_ptr<Link> link = reconnect();
       lock.lock();
       if (link) refusal_.clear();
-      if (link && !hung_up_) wire::send_all(link->socket.get(), barrier());
+      if (link && !hung_up_) link->send(barrier());
       if (lost_ || (link && !hung_up_)) link_ = std::move(link);
     }
   }
@@ -185,7 +158,7 @@ bool Connection::receive(Link& link) {
     const auto arrived = [&] { return (arrival = link.inbox.receive(link.socket.get(), false)) != Arrival::nothing; };
     if (!spinner_.poll(arrived)) arrival = link.inbox.receive(link.socket.get(), true);
 
-    while (std::optional<Response> response = next_response(link)) {
+    while (std::optional<Response> response = link.next_response()) {
       if (response->reply.id == 0) link.refused = true;
       const std::lock_guard lock(mutex_);
       if (const auto* failure = std::get_if<wire::Failure>(&response->reply.result);
@@ -253,7 +226,7 @@ bool Connection::notify(wire::Call call, std::span<const int> descriptors) noexc
   lock.unlock();
   // If this link has broken, the next begins with a barrier.
   const std::lock_guard sending(sending_);
-  if (link) wire::send_all(link->socket.get(), reminder);
+  if (link) link->send(reminder);
   return true;
 }
 

@@ -5,43 +5,12 @@
 #include <mutex>
 #include <optional>
 
-#include "base/fail.hpp"
+#include "base/mapped_file.hpp"
 #include "base/spin.hpp"
-#include "wire/socket.hpp"
+#include "connection/link.hpp"
+#include "shared/mailbox.hpp"
 
 namespace tensord::detail {
-
-struct Response {
-  wire::Reply reply;
-  std::vector<Fd> descriptors;
-
-  // Throws the reply's failure, or that it is not a Result.
-  template <class Result>
-  Result& as() {
-    auto* result = std::get_if<Result>(&reply.result);
-    if (result == nullptr) raise();
-    return *result;
-  }
-  [[noreturn]] void raise() const;
-  [[nodiscard]] bool failed_with(Code code) const {
-    const auto* failure = std::get_if<wire::Failure>(&reply.result);
-    return failure != nullptr && failure->code == static_cast<std::uint32_t>(code);
-  }
-};
-
-// A request connection, as long as it lasts.
-struct Link {
-  explicit Link(Fd connected);
-
-  Fd socket;
-  wire::Inbox inbox;
-  // The daemon has said that it closes the link over something that it was sent.
-  std::atomic<bool> refused = false;
-};
-
-// Sends a Hello on a new link and waits for the answer. Throws `unavailable` if none comes by the deadline.
-wire::Welcome greet(Link& link, const wire::Hello& hello, std::span<const int> descriptors, Nanos deadline,
-                    bool interruptible = true);
 
 // Calls from any number of threads, over one link at a time and without a thread of its own: one of the waiting callers
 // reads for all. When the link breaks while the lifeline holds, it connects again and repeats the unanswered calls.
@@ -53,8 +22,8 @@ class Connection {
     Nanos spin = 0;
   };
 
-  // Without a link it is lost from the start.
-  Connection(Address address, Fd lifeline, std::shared_ptr<Link> link);
+  // Without a link it is lost from the start. The ledger must stay mapped.
+  Connection(Address address, Fd lifeline, std::shared_ptr<Link> link, const MappedFile& ledger);
 
   // Returns the daemon's reply, which may be a failure. If it throws instead, the call may or may not have taken
   // effect, but has left no hold behind. The descriptors go with each attempt, and stay the caller's.
@@ -89,6 +58,8 @@ class Connection {
   struct Pending;
 
   void send(Link& link, const wire::Request& request, std::span<const int> descriptors = {});
+  bool post(const wire::Request& request);
+  bool collect_posted(Pending& pending);
   void take_turn(std::unique_lock<std::mutex>& lock, Pending& pending);
   bool receive(Link& link);
   std::shared_ptr<Link> reconnect();
@@ -96,6 +67,7 @@ class Connection {
   [[nodiscard]] bool lifeline_holds() const;
 
   const Address address_;
+  shared::Mailbox& mailbox_;
   std::atomic<bool> lost_ = false;
   std::atomic<Nanos> lifeline_seen_ = 0;
   std::atomic<bool> resumed_ = false;

@@ -1,11 +1,11 @@
 #include "connection/fence_watcher.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <condition_variable>
-#include <csignal>
-#include <thread>
 
-#include "base/at_exit.hpp"
+#include "base/parallel.hpp"
 #include "connection/fork.hpp"
 #include "connection/session.hpp"
 
@@ -24,7 +24,8 @@ class Watcher {
     const std::lock_guard lock(mutex_);
     if (std::ranges::count(sessions_, session) == 0) sessions_.push_back(std::move(session));
     pause_ = kShortestPause;
-    if (!started_) start();
+    if (!started_) start_background_thread([this] { run(); });
+    started_ = true;
     added_.notify_one();
   }
 
@@ -35,16 +36,6 @@ class Watcher {
   }
 
  private:
-  void start() {
-    sigset_t all;
-    sigset_t before;
-    ::sigfillset(&all);
-    ::pthread_sigmask(SIG_SETMASK, &all, &before);
-    const AtExit restore([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
-    std::thread([this] { run(); }).detach();
-    started_ = true;
-  }
-
   void run() {
     ::pthread_setname_np(::pthread_self(), "tensord-fences");
     while (true) {

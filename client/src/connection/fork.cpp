@@ -128,8 +128,8 @@ void Session::prepare_inheritance() {
   if (!connection_->notify(fork, std::array{daemon_lifeline.get(), file.get(), daemon_socket.get()})) return;
   inheritance_ = std::make_unique<Inheritance>();
   inheritance_->ledger = std::move(mapped);
-  inheritance_->connection =
-      std::make_unique<Connection>(address, std::move(lifeline), std::make_shared<Link>(std::move(socket)));
+  inheritance_->connection = std::make_unique<Connection>(
+      address, std::move(lifeline), std::make_shared<Link>(std::move(socket)), inheritance_->ledger);
 }
 
 void Session::after_fork_in_parent() noexcept {
@@ -144,9 +144,9 @@ void Session::after_fork_in_child() noexcept {
   connection_->abandon_in_child();
   const Connection::Address address = connection_->address();
   std::ignore = connection_.release();
-  connection_ =
-      inheritance_ ? std::move(inheritance_->connection) : std::make_unique<Connection>(address, Fd(), nullptr);
   ledger_ = inheritance_ ? std::move(inheritance_->ledger) : MappedFile::zeros(shared::kLedgerBytes);
+  connection_ = inheritance_ ? std::move(inheritance_->connection)
+                             : std::make_unique<Connection>(address, Fd(), nullptr, ledger_);
   inheritance_.reset();
   forks_ = 0;
   revocations_seen_ = 0;
@@ -165,6 +165,7 @@ void Session::after_fork_in_child() noexcept {
   }
   mappings_.forget_unused();
   connection_->nudge();
+  mutex_.forget_sleepers();
   mutex_.unlock();
 }
 

@@ -5,6 +5,7 @@
 
 #include "connection/connection.hpp"
 #include "connection/mappings.hpp"
+#include "connection/quick_mutex.hpp"
 #include "shared/ledger.hpp"
 #include "storage/buffer_cache.hpp"
 
@@ -85,7 +86,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool try_reclaim(PoolStorage& storage, Nanos timeout);
 
   // These need it.
-  std::mutex& channel_mutex() { return mutex_; }
+  QuickMutex& channel_mutex() { return mutex_; }
   [[nodiscard]] const std::atomic<std::uint64_t>& channel_news() const { return ledger().header().channel_news; }
   void nudge() const noexcept { connection_->nudge(); }
   [[nodiscard]] bool ended() const { return ended_; }
@@ -96,7 +97,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const void* newest_loan = this;  // Only to be prefetched: its link may be gone.
   void end_loan(PoolStorage* storage) noexcept;
   void begin_borrowing(PoolStorage& storage, PoolStorage::Borrowed loan, std::uint64_t length) noexcept;
-  void obtain_holds(std::unique_lock<std::mutex>& lock, Borrower& borrower, std::span<PoolStorage* const> storages);
+  void obtain_holds(Lock& lock, Borrower& borrower, std::span<PoolStorage* const> storages);
   // With no storage, it releases the hold.
   void adopt_hold(PoolStorage* storage, shared::HoldId hold) noexcept;
   void give_back_if_unused(PoolStorage& storage) noexcept;
@@ -150,7 +151,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<std::uint32_t> default_pool_ = kNoPool;
   std::atomic<std::uint64_t> forks_ = 0;
 
-  std::mutex mutex_;
+  QuickMutex mutex_;
   Mappings mappings_;
   BufferCache cache_;
   std::uint64_t revocations_seen_ = 0;

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "base/text.hpp"
 #include "connection/client_state.hpp"
 #include "memory/dma/dma_buf.hpp"
 #include "memory/dma/dma_mapper.hpp"
 #include "storage/import_watcher.hpp"
 #include "storage/placement.hpp"
 #include "storage/tensor_access.hpp"
+#include "wire/failure.hpp"
 
 namespace tensord {
 namespace {
@@ -24,7 +24,7 @@ std::uint32_t pool_for_import(const Session& session, const std::string& name) {
     return name.empty() ? static_cast<Memory>(pool.memory) == Memory::dma : pool.name == name;
   });
   if (found != pools.end()) return found - pools.begin();
-  if (!name.empty()) fail(Code::not_found, "there is no pool ", quote(name), "; tensorctl pools lists them");
+  if (!name.empty()) throw wire::no_such_pool(name);
   fail(Code::unsupported,
        "the daemon has no pool of dma memory to import into; give it one with memory = \"dma\" and, if it can open no "
        "heap, heap = \"none\"");

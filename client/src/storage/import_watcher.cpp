@@ -1,11 +1,10 @@
 #include "storage/import_watcher.hpp"
 
-#include <csignal>
 #include <cstdlib>
 #include <system_error>
 #include <thread>
 
-#include "base/at_exit.hpp"
+#include "base/parallel.hpp"
 #include "connection/fork.hpp"
 #include "connection/session.hpp"
 
@@ -22,15 +21,9 @@ std::map<std::string, std::shared_ptr<ImportWatcher>>& watchers() {
   return *all;
 }
 
-// The program's signals are for its own threads.
-void start_thread_without_signals(std::function<void()> body) {
-  sigset_t all;
-  sigset_t before;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all, &before);
-  const AtExit restore([&] { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
+void start_watching(std::function<void()> body) {
   try {
-    std::thread(std::move(body)).detach();
+    start_background_thread(std::move(body));
   } catch (const std::system_error& error) {
     fail_system("cannot start the thread that waits for imported buffers", error.code().value());
   }
@@ -45,7 +38,7 @@ ImportWatcher::Lease::Lease(const Session& importer) {
     if (const auto found = watchers().find(importer.secret()); found != watchers().end()) {
       watcher_ = found->second;
     } else if (fresh) {
-      start_thread_without_signals([fresh] { fresh->run(); });
+      start_watching([fresh] { fresh->run(); });
       watcher_ = watchers()[importer.secret()] = fresh;
     } else {
       continue;

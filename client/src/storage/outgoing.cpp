@@ -79,8 +79,8 @@ wire::Content Outgoing::gather() {
   return content;
 }
 
-wire::Value Outgoing::describe() {
-  wire::Value value{.content = gather()};
+wire::Value Outgoing::with_holds(wire::Content content) {
+  wire::Value value{.content = std::move(content)};
   for (const StorageRef& part : parts_) {
     PoolStorage& pooled = pool_storage_in(*part);
     pooled.mark_left_process();
@@ -132,11 +132,11 @@ std::uint64_t put(Session& session, wire::Put request, const Value& value, const
   }
 }
 
-std::string share(Session& session, const Value& value, const ShareOptions& options, const Session* keeper) {
+std::string share(Session& session, const Value& value, const ShareOptions& options, const Session* sponsor) {
   std::string ticket = random_token();
   Outgoing outgoing(session, value, {.meta = value.meta(), .revision = value.revision()}, options.placement);
   session.ask<wire::Done>(wire::Share{ticket, outgoing.describe(), from_seconds(options.ttl.count()), options.claims,
-                                      keeper != nullptr ? keeper->secret() : ""});
+                                      sponsor != nullptr ? sponsor->secret() : ""});
   return ticket;
 }
 

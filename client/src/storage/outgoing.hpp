@@ -14,8 +14,9 @@ class Outgoing {
 
   // Lists its buffers as parts(), and waits for the devices' work on them.
   wire::Content gather();
-  // The same, with a hold for each part.
-  wire::Value describe();
+  // What gather() has returned, with a hold for each part.
+  wire::Value with_holds(wire::Content content);
+  wire::Value describe() { return with_holds(gather()); }
   [[nodiscard]] std::span<const StorageRef> parts() const { return parts_; }
   // Null for a bundle.
   [[nodiscard]] const TensorState* single() const { return content_.bundle ? nullptr : &entries_.front().tensor; }
@@ -46,8 +47,8 @@ class Outgoing {
 std::uint64_t put(Session& session, wire::Put request, const Value& value, const wire::Annotations& annotations,
                   const Placement& placement);
 
-// With a `keeper`, the time to live starts only when that has ended.
-std::string share(Session& session, const Value& value, const ShareOptions& options, const Session* keeper = nullptr);
+// With a `sponsor`, the time to live starts only when that has ended.
+std::string share(Session& session, const Value& value, const ShareOptions& options, const Session* sponsor = nullptr);
 
 // The session of the value's first tensor that a daemon still knows of, or null.
 Session* session_of(const Value& value);

@@ -9,6 +9,7 @@
 #include "storage/gpu_placement.hpp"
 #include "storage/local_storage.hpp"
 #include "storage/tensor_access.hpp"
+#include "wire/failure.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -50,8 +51,7 @@ std::uint32_t named_pool(const Session& session, const Placement& placement) {
   const auto& pools = session.pools();
   const auto pool =
       std::find_if(pools.begin(), pools.end(), [&](const wire::Pool& any) { return any.name == placement.pool; });
-  if (pool == pools.end())
-    fail(Code::not_found, "there is no pool ", quote(placement.pool), "; tensorctl pools lists them");
+  if (pool == pools.end()) throw wire::no_such_pool(placement.pool);
   if (!suits(memory_of(*pool), placement)) {
     fail(Code::invalid_argument, "pool ", quote(pool->name), " has ", to_string(memory_of(*pool)),
          " memory, not what was asked for");

@@ -33,7 +33,7 @@ void PoolStorage::wait_for_fence() {
   // A frozen buffer's streams only read it, and this process's own hold covers them.
   if (has_streams() && !frozen()) wait_for_streams(*this);
   if (device_mapping_ == nullptr) return;
-  if (const auto fence = device_mapping_->fence(grant_.offset)) fence->wait();
+  if (const auto fence = device_mapping_->fence()) fence->wait();
 }
 
 void PoolStorage::freeze() {
@@ -63,7 +63,7 @@ std::uint64_t PoolStorage::ref_count() {
 
 void PoolStorage::last_handle_gone() noexcept {
   if (device_mapping_ == nullptr && !has_streams()) return session_->release(this);
-  auto fence = both(stream_fence(), device_mapping_ != nullptr ? device_mapping_->fence(grant_.offset) : nullptr);
+  auto fence = both(stream_fence(), device_mapping_ != nullptr ? device_mapping_->fence() : nullptr);
   delete_stream_list();
   session_->release_after(this, std::move(fence));
 }

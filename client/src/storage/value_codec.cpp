@@ -36,7 +36,7 @@ class IndexReader {
     key.assign(text.data(), text.size());
     const Dims shape = take(shapes_, index_.ranks[row]);
     const Dims strides = take(strides_, (index_.flags[row] & wire::kStrided) != 0 ? shape.size() : 0);
-    tensor.layout = Layout(dtype_from_number(index_.dtypes[row]), shape, strides, index_.offsets[row]);
+    tensor.layout.assign(dtype_from_number(index_.dtypes[row]), shape, strides, index_.offsets[row]);
     tensor.base = index_.bases[row];
     tensor.is_view = (index_.flags[row] & wire::kView) != 0;
     if ((index_.flags[row] & wire::kImage) != 0) read_image(tensor);

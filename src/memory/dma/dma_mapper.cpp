@@ -42,7 +42,7 @@ class DmaMapping final : public Mapping {
   void end_access(bool write) noexcept override { end_cpu_access(buffer_.get(), write); }
 
   // Each process answers for the work that it has queued, so one that gave no device the buffer makes no system call.
-  [[nodiscard]] std::unique_ptr<Fence> fence(std::uint64_t /*offset*/) noexcept override {
+  [[nodiscard]] std::unique_ptr<Fence> fence() noexcept override {
     if (!given_to_device_.load(std::memory_order_relaxed) || await_fences(buffer_.get(), true, 0)) return nullptr;
     return std::make_unique<DmaFence>(buffer_.get());
   }

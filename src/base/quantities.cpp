@@ -1,4 +1,4 @@
-#include "daemon/config/quantities.hpp"
+#include "base/quantities.hpp"
 
 #include <algorithm>
 #include <array>
@@ -10,8 +10,9 @@
 #include "base/fail.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "base/time.hpp"
 
-namespace tensord::daemon {
+namespace tensord {
 namespace {
 
 std::string_view trimmed(std::string_view text) {
@@ -53,8 +54,7 @@ std::optional<double> bytes_in(std::string_view unit) {
   return std::nullopt;
 }
 
-constexpr double kSecond = 1e9;
-constexpr double kDay = 86400 * kSecond;
+constexpr double kDay = 86400.0 * kSecond;
 
 std::optional<double> nanoseconds_in(std::string_view unit) {
   struct Unit {
@@ -124,4 +124,4 @@ std::chrono::nanoseconds parse_duration(std::string_view text) {
   return std::chrono::nanoseconds(std::llround(nanoseconds));
 }
 
-}  // namespace tensord::daemon
+}  // namespace tensord

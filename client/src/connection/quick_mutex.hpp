@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "base/spin.hpp"
+#include "shared/futex.hpp"
+
+namespace tensord::detail {
+
+// A mutex that is left by a plain store. A message takes its session's four times, and std::mutex would add a
+// call and a locked instruction to each.
+class QuickMutex {
+ public:
+  void lock() {
+    if (!try_lock()) wait();
+  }
+
+  // It looks for sleepers first, because the mutex may be destroyed as soon as it is free.
+  void unlock() {
+    const bool awaited = sleepers_.load(std::memory_order_relaxed) != 0;
+    taken_.store(0, std::memory_order_release);
+    if (awaited) shared::futex_wake_one(taken_);
+  }
+
+  // In the child of a fork, which lacks the threads that were waiting.
+  void forget_sleepers() { sleepers_ = 0; }
+
+ private:
+  bool try_lock() { return taken_.exchange(1, std::memory_order_acquire) == 0; }
+
+  // A holder that is preempted in the middle of unlock() wakes nobody, so each sleep is short.
+  [[gnu::noinline]] void wait() {
+    const auto free_and_taken = [this] {
+      relax_cpu();
+      return taken_.load(std::memory_order_relaxed) == 0 && try_lock();
+    };
+    if (soon(free_and_taken, 32)) return;
+    ++sleepers_;
+    while (!try_lock()) shared::futex_wait(taken_, 1, kMillisecond);
+    --sleepers_;
+  }
+
+  std::atomic<std::uint32_t> taken_ = 0;
+  std::atomic<std::uint32_t> sleepers_ = 0;
+};
+
+using Lock = std::unique_lock<QuickMutex>;
+
+// Lets go of a lock for a scope.
+class Unlocked {
+ public:
+  explicit Unlocked(Lock& lock) : lock_(lock) { lock_.unlock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { lock_.lock(); }
+
+ private:
+  Lock& lock_;
+};
+
+}  // namespace tensord::detail

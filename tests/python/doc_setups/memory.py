@@ -1,0 +1,3 @@
+import tensord
+
+client = tensord.connect()
