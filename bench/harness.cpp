@@ -3,6 +3,8 @@
 #include <sched.h>
 #include <sys/resource.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <map>
 #include <thread>
@@ -64,6 +66,13 @@ void count(const std::string& name, const std::function<double()>& quantity) {
 
 void target(const std::string& label, const std::string& measured, Goal goal, double bound, const std::string& floor) {
   targets.push_back({label, measured, goal, bound, floor});
+}
+
+double settled(const std::function<double()>& once) {
+  once();
+  std::array times{once(), once(), once()};
+  std::sort(times.begin(), times.end());
+  return times[1];
 }
 
 Pin::Pin(int nth) {

@@ -50,6 +50,7 @@ void count(const std::string& name, const std::function<double()>& quantity);
 
 enum class Goal {
   times_at_most,   // measured / floor
+  floor_only,      // The same with no bound, to explain another row.
   speed_at_least,  // floor / measured
   memory_at_most,  // measured / floor, in bytes
   count_at_most,   // It has no floor.
@@ -65,6 +66,10 @@ double seconds_for(Work work) {
   work();
   return to_seconds(monotonic_now() - start);
 }
+
+// The median of three times, after one that is left out. That one fills the CPU's caches and, in a virtual machine,
+// gets back from the host the free pages that it had taken; either would favour whatever was measured second.
+double settled(const std::function<double()>& once);
 
 // Keeps the calling thread, and whatever it starts, on the nth of the cores that the benchmark may use.
 class Pin {

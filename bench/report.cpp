@@ -57,6 +57,11 @@ nlohmann::json row_of(const Target& target, const std::map<std::string, Samples>
   };
   const bool speed = target.goal == Goal::speed_at_least;
   const double ratio = speed ? theirs.median() / measured : measured / theirs.median();
+  if (target.goal == Goal::floor_only) {
+    row.update(
+        {{"cells", {show(ours), cat(show(theirs), " ", peer), number(ratio, "x the time"), ""}}, {"verdict", ""}});
+    return row;
+  }
   return finish({show(ours), cat(show(theirs), " ", peer),
                  number(ratio, speed    ? "x the speed"
                                : memory ? "x the memory"
@@ -87,7 +92,7 @@ void report(const std::vector<Target>& goals, const std::map<std::string, Sample
     for (const nlohmann::json& cell : row["cells"]) line += cat(" | ", cell.get<std::string>());
     std::printf("| %s | %s |\n", line.c_str(), row["verdict"].get<std::string>().c_str());
     row.erase("cells");
-    row["met"] = row["verdict"] == "met";
+    if (target.goal != Goal::floor_only) row["met"] = row["verdict"] == "met";
     row.erase("verdict");
     rows.push_back(std::move(row));
   }

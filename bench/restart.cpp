@@ -17,12 +17,14 @@ void put_names(const Client& client, int first, int end) {
   for (int number = first; number < end; ++number) client.put(name_of(number), client.empty({64}, DType::float32));
 }
 
+test::Daemon on_second_core(std::vector<std::string> options = {}) {
+  const Pin pin(1);
+  return test::Daemon(kConfig, {}, std::move(options));
+}
+
 // Without a keeper there is no journal.
 void puts(State& state, bool journal) {
-  const test::Daemon daemon = [&] {
-    const Pin pin(1);
-    return journal ? test::Daemon(kConfig) : test::Daemon(kConfig, {}, {"--no-keeper"});
-  }();
+  const test::Daemon daemon = journal ? on_second_core() : on_second_core({"--no-keeper"});
   const Pin pin(0);
   const Client client = daemon.connect();
   const Tensor source = zeros({256}, DType::float32);
@@ -41,15 +43,13 @@ double milliseconds_until_served_again() {
          });
 }
 
-// The mean, so that compactions count, over names that are picked at random.
-double seconds_per_get(const Client& client, int names) {
-  std::mt19937 random(1);  // NOLINT(cert-*)
-  std::vector<std::string> picked(1000000);
+// Of names that are picked at random.
+double seconds_for_gets(const Client& client, int names, int gets, std::mt19937& random) {
+  std::vector<std::string> picked(gets);
   for (std::string& name : picked) name = name_of(static_cast<int>(random() % names));
   return seconds_for([&] {
-           for (const std::string& name : picked) benchmark::DoNotOptimize(client.get(name));
-         }) /
-         static_cast<double>(picked.size());
+    for (const std::string& name : picked) benchmark::DoNotOptimize(client.get(name));
+  });
 }
 
 struct Scale {
@@ -60,14 +60,13 @@ struct Scale {
 
 Scale measure_scale() {
   constexpr int kNames = 1000000;
-  const test::Daemon daemon = [] {
-    const Pin pin(1);
-    return test::Daemon(kConfig);
-  }();
+  const test::Daemon small = on_second_core();
+  const test::Daemon daemon = on_second_core();
   const Pin pin(0);
+  const Client among_ten = small.connect();
   const Client client = daemon.connect();
+  put_names(among_ten, 0, 10);
   put_names(client, 0, 10);
-  Scale scale{.get_among_ten = seconds_per_get(client, 10)};
 
   const test::Process others([&](const test::Line& parent) {
     rlimit limit{};
@@ -81,7 +80,15 @@ Scale measure_scale() {
   });
   if (others.receive() != "connected") fail(Code::out_of_memory, "cannot connect 1,000 clients");
   put_names(client, 10, kNames);
-  scale.get_among_a_million = seconds_per_get(client, kNames);
+  // Means over turns of each daemon, and so many that the large journal is compacted meanwhile.
+  constexpr int kGets = 2000000;
+  constexpr int kTurns = 40;
+  Scale scale;
+  std::mt19937 random(1);  // NOLINT(cert-*)
+  for (int turn = 0; turn < kTurns; ++turn) {
+    scale.get_among_ten += seconds_for_gets(among_ten, 10, kGets / kTurns, random) / kGets;
+    scale.get_among_a_million += seconds_for_gets(client, kNames, kGets / kTurns, random) / kGets;
+  }
   // At its peak, with the control cells and both files of the journal, but without the tensors.
   scale.bytes_per_name = static_cast<double>(test::proc_bytes(daemon.pid(), "status", "VmHWM")) / kNames;
   return scale;

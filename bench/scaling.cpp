@@ -60,11 +60,17 @@ double fill_and_read(std::int64_t bytes) {
   const test::Daemon daemon(kConfig);
   const Client writer = daemon.connect();
   const Client reader = daemon.connect();
-  return seconds_for([&] {
+  const auto work = [&] {
     writer.put("large", writer.zeros({bytes}, DType::uint8));
     const Tensor tensor = reader.get("large").tensor();
     const volatile std::uint8_t* data = tensor.data<std::uint8_t>();
     for (std::int64_t at = 0; at < bytes; at += 4096) static_cast<void>(data[at]);
+  };
+  return settled([&] {
+    const double seconds = seconds_for(work);
+    writer.remove("large");
+    writer.trim();
+    return seconds;
   });
 }
 

@@ -25,6 +25,10 @@ void touch(const void* data, std::uint64_t bytes) {
   for (std::uint64_t at = 0; at < bytes; at += 4 * kKiB) static_cast<void>(memory[at]);
 }
 
+void touch(const Bundle& model) {
+  for (const auto& [key, tensor] : model) touch(tensor.raw_data(), tensor.nbytes());
+}
+
 double map_and_touch(const Fd& file) {
   const std::uint64_t size = file_size();
   MappedFile mapped;
@@ -32,14 +36,6 @@ double map_and_touch(const Fd& file) {
     mapped = MappedFile(file.get(), 0, size, MappedFile::Access::read);
     touch(mapped.data(), size);
   });
-}
-
-// The first time is left out: it also fills the CPU's caches, which would favour whatever came second.
-double settled(const std::function<double()>& once) {
-  once();
-  std::array times{once(), once(), once()};
-  std::sort(times.begin(), times.end());
-  return times[1];
 }
 
 struct PlainSharedMemory {
@@ -56,9 +52,14 @@ void add_attaching() {
       Bundle model;
       return seconds_for([&] {
         model = client.get("model").bundle();
-        for (const auto& [key, tensor] : model) touch(tensor.raw_data(), tensor.nbytes());
+        touch(model);
       });
     });
+  });
+  count("touch/touching them when they are mapped", [] {
+    const test::Daemon daemon(kConfig);
+    const Bundle model = daemon.connect().load("model", shared_checkpoint()).bundle();
+    return settled([&] { return seconds_for([&] { touch(model); }); });
   });
   count("touch/shared memory in 4 KiB pages", [] {
     const PlainSharedMemory memory;
@@ -76,11 +77,10 @@ void add_attaching() {
   target("attach and touch every page", "touch/tensord", Goal::speed_at_least, 20,
          "touch/shared memory in 4 KiB pages");
   target("the same", "touch/tensord", Goal::times_at_most, 1, "touch/`mmap` of the file");
+  target("the same", "touch/tensord", Goal::floor_only, 0, "touch/touching them when they are mapped");
 }
 
 void add_loading() {
-  // Each starts with memory that the system has just got back. A virtual machine's host may have taken older free
-  // pages.
   count("load/tensord", [] {
     const test::Daemon daemon(kConfig);
     const Client client = daemon.connect();

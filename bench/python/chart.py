@@ -27,7 +27,7 @@ def _duration(seconds: float) -> str:
 
 
 def _bars(rows: list[dict[str, Any]], work: str) -> list[tuple[str, float, float]]:
-    chosen = [row for row in rows if row["work"].startswith(work) and "peer_median" in row]
+    chosen = [row for row in rows if row["work"].startswith(work) and "peer_median" in row and "met" in row]
     bars = [(row["peer"].replace("`", ""), row["peer_median"], row["peer_p99"]) for row in chosen]
     bars += [("tensord", row["median"], row["p99"]) for row in chosen[:1]]
     return sorted(bars, key=lambda bar: -bar[1])

@@ -10,7 +10,7 @@ from multiprocessing.queues import Queue
 from time import perf_counter
 from typing import Any
 
-from harness import PATIENCE_SECONDS, Row, Worker, absent, check, medians, processes, speed_row
+from harness import PATIENCE_SECONDS, Row, Worker, absent, check, floor_row, medians, processes, speed_row
 from stores import daemon
 
 import tensord
@@ -20,6 +20,7 @@ PAGE_BYTES = 4096
 DEPTH = 4
 FRAMES = 100
 NEW, REUSED = "`torch.multiprocessing`", "`torch.multiprocessing`, reusing a ring of tensors"
+FILLING = "filling such a ring alone"
 
 
 def _keep(queue: Queue[Any]) -> Queue[Any]:
@@ -38,6 +39,13 @@ def _time_frames(queue: Queue[Any], consumer: Worker, allocate: Callable[[], Any
         frame.numpy().fill(index)
         queue.put(frame, timeout=PATIENCE_SECONDS)
     check("the consumer", total.result(), FRAME_BYTES // PAGE_BYTES * sum(range(FRAMES)))
+    return (perf_counter() - start) / FRAMES
+
+
+def _time_filling(frames: list[Any]) -> float:
+    start = perf_counter()
+    for index in range(FRAMES):
+        frames[index % len(frames)].numpy().fill(index)
     return (perf_counter() - start) / FRAMES
 
 
@@ -62,9 +70,11 @@ def measure(repetitions: int) -> Iterator[Row]:
             # torch's docs advise reuse. Besides those in the queue, one frame is being filled and one being read.
             allocators[REUSED] = itertools.cycle([_shared_torch_frame() for _ in range(DEPTH + 2)]).__next__
         trials = {name: functools.partial(_time_frames, queue, consumer, make) for name, make in allocators.items()}
+        trials[FILLING] = functools.partial(_time_filling, [allocators["tensord"]() for _ in range(DEPTH + 2)])
         for warm in trials.values():
             warm()
         seconds = medians(trials, repetitions)
     work = "a filled 6 MiB tensor through `multiprocessing.Queue`"
     for peer in (NEW, REUSED):
         yield speed_row(work, seconds["tensord"], peer, absent("torch") or seconds[peer], 20)
+    yield floor_row(work, seconds["tensord"], FILLING, seconds[FILLING])

@@ -23,6 +23,8 @@ Key = TypeVar("Key")
 # Its children inherit the slow imports, but none of this process's mappings.
 processes = multiprocessing.get_context("forkserver")
 PATIENCE_SECONDS = 60
+# Ray and Vineyard go on freeing after a trial, which must not be charged to whoever is next.
+SETTLING_SECONDS = 0.2
 
 
 class Row(NamedTuple):
@@ -79,6 +81,12 @@ def speed_row(work: str, ours: Timing, peer: str, theirs: Timing | str, at_least
     return Row(work, _with_tail(ours), f"{_with_tail(theirs)} {peer}", ratio, target, verdict(met), figures)
 
 
+def floor_row(work: str, ours: Timing, floor: str, theirs: Timing) -> Row:
+    """It has no target, and explains another row."""
+    ratio = f"{_number(ours / theirs)}x the time"
+    return speed_row(work, ours, floor, theirs, 0)._replace(ratio=ratio, target="", verdict="")
+
+
 def print_table(rows: Sequence[Row]) -> None:
     print("| work | tensord (p99) | peer (p99) | ratio | target | |\n|---|---|---|---|---|---|")
     for index, row in enumerate(rows):
@@ -87,7 +95,9 @@ def print_table(rows: Sequence[Row]) -> None:
 
 
 def write_json(rows: Sequence[Row], path: str) -> None:
-    records = [{"work": row.work, **row.figures, "met": row.verdict == "met"} for row in rows]
+    records = [
+        {"work": row.work, **row.figures, **({"met": row.verdict == "met"} if row.target else {})} for row in rows
+    ]
     Path(path).write_text(json.dumps(records, indent=1) + "\n")
 
 
@@ -97,6 +107,7 @@ def medians(trials: Mapping[Key, Callable[[], float]], repetitions: int) -> dict
     shuffler = random.Random(0)
     for _ in range(repetitions):
         for key in shuffler.sample(list(trials), len(trials)):
+            time.sleep(SETTLING_SECONDS)
             samples[key].append(trials[key]())
     return {key: Timing(seconds) for key, seconds in samples.items()}
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
 import numpy
 import stores
-from harness import Row, absent, check, medians, speed_row
+from harness import Row, absent, check, floor_row, medians, speed_row
 from stores import Array, Store
 
 TENSORS = 300
@@ -35,16 +35,27 @@ def _model(pages_each: int) -> dict[str, Array]:
     }
 
 
+def _touch(tensors: Iterable[Any]) -> float:
+    return sum(float(tensor[:, 0].sum()) for tensor in tensors)
+
+
 def _obtain_and_touch(store: Store, library: str, handle: Any, pages_each: int) -> float:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     obtain = store.as_torch if library == "torch" else store.as_numpy
     gc.disable()  # As timeit does: one collection over torch's objects takes longer than the work.
     start = perf_counter()
     tensors = obtain(handle)
-    total = sum(float(tensor[:, 0].sum()) for tensor in tensors)
+    total = _touch(tensors)
     seconds = perf_counter() - start
     check(store.label, total, pages_each * sum(range(TENSORS)))
     return seconds
+
+
+def _time_touching(tensors: Iterable[Any]) -> float:
+    _touch(tensors)
+    start = perf_counter()
+    _touch(tensors)
+    return perf_counter() - start
 
 
 def _time_new_reader(store: Store, library: str, rehearsal: Any, model: Any) -> float:
@@ -60,11 +71,14 @@ def measure(repetitions: int) -> Iterator[Row]:
         tiny, full = _model(1), _model(PAGES_EACH)
         stored = {store: (store.put_model("rehearsal", tiny), store.put_model("model", full)) for store in writers}
         del full
-        trials = {
+        trials: dict[object, Callable[[], float]] = {
             (library, type(store)): functools.partial(_time_new_reader, store, library, *stored[store])
             for library in libraries
             for store in writers
         }
+        for library in libraries:
+            mapped = (writers[0].as_torch if library == "torch" else writers[0].as_numpy)("model")
+            trials[library] = functools.partial(_time_touching, mapped)
         seconds = medians(trials, repetitions)
     for library, name in LIBRARIES.items():
         work = f"obtain 1 GiB in 300 tensors and touch every page, as {name}"
@@ -74,3 +88,4 @@ def measure(repetitions: int) -> Iterator[Row]:
         for peer, target in TARGETS.items():
             theirs = absent(*peer.packages) or seconds[library, peer]
             yield speed_row(work, seconds[library, stores.Tensord], peer.label, theirs, target)
+        yield floor_row(work, seconds[library, stores.Tensord], "touching them when they are mapped", seconds[library])
