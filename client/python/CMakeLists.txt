@@ -19,6 +19,3 @@ file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} tensord
 foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${PROJECT_BINARY_DIR}/python/${module} SYMBOLIC)
 endforeach()
-
-# The bindings of each class use the same short names.
-set_target_properties(tensord_python PROPERTIES UNITY_BUILD OFF)

@@ -65,7 +65,7 @@ class Writer {
   template <Struct T>
   void write(const T& whole) {
     write(Fields<T>::kCount);
-    Fields<T>::visit(whole, [this](const char* /*name*/, const auto& field) { write(field); });
+    Fields<T>::visit(whole, [&](const char* /*name*/, const auto& field) { write(field); });
   }
   void write(const wire::Result& result) { write_result<0>(result); }
 

@@ -122,7 +122,7 @@ void scribble(std::mt19937_64& random) {
 }
 
 TEST_F(Channel, GarbageFromASenderOrAReceiverHarmsItsOwnLinkOnly) {
-  for (int seed = 0; seed < 40; ++seed) {
+  for (int seed = 0; seed < (kSanitized ? 10 : 40); ++seed) {
     const bool as_sender = seed % 2 == 0;
     Process vandal([&](const Line& parent) {
       std::mt19937_64 random(seed);

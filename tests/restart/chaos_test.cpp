@@ -335,7 +335,7 @@ TEST_F(Chaos, NothingIsLostDoubledCorruptedOrLeaked) {
   });
   for (int number = 0; number < kProcesses; ++number) start(number);
 
-  const std::uint64_t wanted = from_environment("CHAOS_KILLS", 100);
+  const std::uint64_t wanted = from_environment("CHAOS_KILLS", kSanitized ? 30 : 100);
   while (kills < wanted && !shared.failed && !HasFailure()) {
     ASSERT_TRUE(kills % 4 != 0 || all_go_on()) << "after " << kills << " kills";
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 20000));

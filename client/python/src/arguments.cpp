@@ -92,6 +92,10 @@ Placement placement_argument(nb::handle pool, nb::handle memory, nb::handle devi
   return placement;
 }
 
+Placement placement_argument(const nb::tuple& where) {
+  return placement_argument(where[0], where[1], where[2], where[3], where[4]);
+}
+
 nb::tuple to_tuple(Dims dims) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(dims)));
   for (std::size_t axis = 0; axis < dims.size(); ++axis)

@@ -30,8 +30,10 @@ void bind_tensor(nb::module_& module);
 void bind_guard(nb::module_& module);
 void bind_values(nb::module_& module);
 void bind_client(nb::module_& module);
+void bind_reports(nb::class_<Client>& type);
 void bind_arrays(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_channels(nb::module_& module);
 
 // Without the moves that nb::cast would make: handles are large.
 template <class T, class... Fields>
@@ -56,6 +58,8 @@ std::uint32_t claims_argument(std::int64_t claims);
 void* stream_argument(nb::handle object);
 Placement placement_argument(nb::handle pool, nb::handle memory, nb::handle device, nb::handle stream,
                              nb::handle timeout);
+// Those five, in that order.
+Placement placement_argument(const nb::tuple& where);
 nb::tuple to_tuple(Dims dims);
 
 // inputs.cpp. None of them copies an array that tensord can describe.

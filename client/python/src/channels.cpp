@@ -1,7 +1,7 @@
 // tensord.Sender, Receiver and Message. Their calls for asyncio are in _channel_waits.py.
 
-#include "channels.hpp"
 #include "base/text.hpp"
+#include "bindings.hpp"
 #include "channel/end.hpp"
 #include "connection/client_state.hpp"
 #include "shared/link.hpp"
@@ -44,11 +44,11 @@ struct Staged {
   SendOptions options;
 };
 
-nb::object to_python(Message message) {
+nb::object message_to_python(Message message) {
   if (!message) return nb::none();
   Value& value = detail::ChannelAccess::value_of(message);
   nb::object object = value.is_bundle()
-                          ? python::to_python(value)
+                          ? to_python(value)
                           : make_object<PyTensor>(std::move(detail::TensorAccess::tensor_of(value)), value.meta());
   Meta meta = std::move(value).meta();
   if (value.is_bundle()) value.close();  // NOLINT(bugprone-use-after-move): only its meta has gone.
@@ -150,7 +150,7 @@ void bind_attempts(nb::module_& module, nb::class_<PySender>& type) {
   const nb::class_<Staged> staged_type(module, "_Staged");
   nb::class_<PendingAnswer>(module, "_PendingAnswer")
       .def("try_wait",
-           [](const PendingAnswer& self) { return to_python(without_gil([&] { return self.try_wait(); })); })
+           [](const PendingAnswer& self) { return message_to_python(without_gil([&] { return self.try_wait(); })); })
       .def("close", &PendingAnswer::close);
 
   type.def("_stage",
@@ -191,7 +191,7 @@ nb::object request(const PySender& self, nb::handle object, nb::handle meta, nb:
       self, object, options_of(meta, timeout, pool, memory, device, stream),
       [&](const Value& value, const SendOptions& options) { return self.end.begin_request(value, options); });
   const Seconds left = seconds_argument(timeout) - Seconds(to_seconds(monotonic_now() - start));
-  return to_python(without_gil([&] { return pending.wait(left); }));
+  return message_to_python(without_gil([&] { return pending.wait(left); }));
 }
 
 void bind_sender(nb::module_& module) {
@@ -216,7 +216,7 @@ void bind_sender(nb::module_& module) {
 
 nb::object next(const PyReceiver& self) {
   try {
-    return to_python(without_gil([&] { return self.end.recv(); }));
+    return message_to_python(without_gil([&] { return self.end.recv(); }));
   } catch (const Error& error) {
     if (error.code() == Code::closed) throw nb::stop_iteration();
     throw;
@@ -229,13 +229,15 @@ void bind_receiver(nb::module_& module) {
       .def(
           "recv",
           [](const PyReceiver& self, nb::handle timeout) {
-            return to_python(without_gil([&, limit = seconds_argument(timeout)] { return self.end.recv(limit); }));
+            return message_to_python(
+                without_gil([&, limit = seconds_argument(timeout)] { return self.end.recv(limit); }));
           },
           "timeout"_a = nb::none(), "The next message, in order for each sender. Raises Timeout or Closed.")
       .def(
           "try_recv",
           [](const PyReceiver& self, nb::handle timeout) {
-            return to_python(without_gil([&, limit = seconds_argument(timeout)] { return self.end.try_recv(limit); }));
+            return message_to_python(
+                without_gil([&, limit = seconds_argument(timeout)] { return self.end.try_recv(limit); }));
           },
           "timeout"_a.none() = 0, "`recv`, with None instead of Timeout.")
       .def(
@@ -291,41 +293,6 @@ void bind_message(nb::module_& module) {
               "Answers a request, once. It never waits for the caller, and returns False if that has gone.");
 }
 
-nb::list to_records(const std::vector<EndInfo>& ends, bool receivers) {
-  nb::list records;
-  for (const EndInfo& end : ends) {
-    nb::dict record;
-    record["id"] = end.id;
-    record["client"] = end.client;
-    record["pid"] = end.pid;
-    record["uid"] = end.uid;
-    record["command"] = end.command;
-    record["age"] = end.age;
-    record["messages"] = end.messages;
-    if (receivers) {
-      record["policy"] = to_string(end.policy);
-      record["depth"] = end.depth;
-      record["queued"] = end.queued;
-      record["kept"] = end.kept;
-      record["dropped"] = end.dropped;
-    }
-    records.append(record);
-  }
-  return records;
-}
-
-nb::list channels(const Client& client) {
-  nb::list records;
-  for (const ChannelInfo& channel : without_gil([&] { return client.channels(); })) {
-    nb::dict record;
-    record["name"] = channel.name;
-    record["senders"] = to_records(channel.senders, false);
-    record["receivers"] = to_records(channel.receivers, true);
-    records.append(record);
-  }
-  return records;
-}
-
 PySender* join_as_sender(const Client& client, nb::handle channel, nb::handle min_receivers, nb::handle max_held,
                          nb::handle spin) {
   const std::string name = text_argument(channel, "a channel's name");
@@ -349,7 +316,6 @@ void bind_channels(nb::module_& module) {
   bind_sender(module);
   bind_receiver(module);
   module.attr("most_requests") = shared::kMaxRequests;
-  module.def("channels", channels);
   module.def("sender", join_as_sender, "client"_a, "channel"_a.none(), "min_receivers"_a.none(), "max_held"_a.none(),
              "spin"_a.none());
   module.def("receiver", join_as_receiver, "client"_a, "channel"_a.none(), "policy"_a.none(), "depth"_a.none(),

@@ -86,7 +86,7 @@ void bind_devices(nb::module_& module) {
   module.def(
       "empty_image",
       [](const Client& client, nb::handle image, const nb::tuple& where) {
-        const Placement placement = placement_argument(where[0], where[1], where[2], where[3], where[4]);
+        const Placement placement = placement_argument(where);
         return PyTensor{
             without_gil([&, wanted = image_argument(image)] { return client.empty_image(wanted, placement); })};
       },

@@ -6,7 +6,6 @@
 #include "base/fail.hpp"
 #include "base/interrupt.hpp"
 #include "bindings.hpp"
-#include "channels.hpp"
 
 namespace tensord::python {
 namespace {

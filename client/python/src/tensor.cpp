@@ -8,7 +8,7 @@ namespace tensord::python {
 namespace {
 
 using namespace nb::literals;
-using Class = nb::class_<PyTensor>;
+using TensorClass = nb::class_<PyTensor>;
 
 template <class Result>
 auto fact(Result (Tensor::*getter)() const) {
@@ -35,7 +35,7 @@ nb::bytes to_bytes(const PyTensor& self) {
   return bytes;
 }
 
-void bind_facts(Class& type) {
+void bind_facts(TensorClass& type) {
   const auto optional = [](const std::string& text) { return text.empty() ? std::nullopt : std::optional(text); };
   type.def_prop_ro("shape", [](const PyTensor& self) { return to_tuple(self.tensor.shape()); })
       .def_prop_ro(
@@ -80,7 +80,7 @@ void bind_facts(Class& type) {
       });
 }
 
-void bind_exports(Class& type) {
+void bind_exports(TensorClass& type) {
   type.def(
           "numpy", [](const PyTensor& self) { return to_numpy(self.tensor, true); },
           "A NumPy array of the same bytes, read-only if the tensor is. It keeps them alive.")
@@ -126,7 +126,7 @@ void bind_exports(Class& type) {
       .def_prop_ro("is_pinned", fact(&Tensor::is_pinned));
 }
 
-void bind_views(Class& type) {
+void bind_views(TensorClass& type) {
   type.def(
           "__getitem__", [](const PyTensor& self, nb::handle key) { return PyTensor{subscript(self.tensor, key)}; },
           "key"_a.none())
@@ -153,7 +153,7 @@ void bind_views(Class& type) {
       .def("__copy__", [](const PyTensor& self) { return self; });
 }
 
-void bind_copies(Class& type) {
+void bind_copies(TensorClass& type) {
   type.def(
           "clone",
           [](const PyTensor& self, nb::handle pool, nb::handle memory, nb::handle device, nb::handle stream,
@@ -187,7 +187,7 @@ void bind_copies(Class& type) {
       });
 }
 
-void bind_ownership(Class& type) {
+void bind_ownership(TensorClass& type) {
   type.def(
           "read",
           [](const PyTensor& self, nb::handle timeout, bool allow_torn) {
@@ -262,8 +262,8 @@ void bind_tensor(nb::module_& module) {
   static constinit std::array<PyType_Slot, 3> slots{};
   slots[0] = {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)};
   slots[1] = {Py_bf_releasebuffer, reinterpret_cast<void*>(release_buffer)};
-  Class type(module, "Tensor", nb::type_slots(slots.data()), nb::is_weak_referenceable(), nb::is_final(),
-             "A handle on a buffer, seen through a dtype, a shape and strides. Indexing gives views.");
+  TensorClass type(module, "Tensor", nb::type_slots(slots.data()), nb::is_weak_referenceable(), nb::is_final(),
+                   "A handle on a buffer, seen through a dtype, a shape and strides. Indexing gives views.");
   bind_facts(type);
   bind_exports(type);
   bind_views(type);

@@ -292,7 +292,7 @@ class Client:
 
     def channels(self) -> builtins.list[dict[str, Any]]:
         """Each channel's `name`, `senders` and `receivers`, with their counts of messages."""
-        return _core.channels(self._native)
+        return self._native.channels()
 
     def pools(self) -> builtins.list[dict[str, Any]]:
         """The records of `tensorctl --json pools`."""

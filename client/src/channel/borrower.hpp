@@ -55,7 +55,7 @@ class Borrower {
   // Gives holds to those of these buffers that are still here. It never lets go of the lock.
   void adopt_holds(std::span<const wire::Grant> grants) noexcept;
   // Once nothing more is taken: returns every loan that it does not keep, whatever garbage has made of its word.
-  void return_strays(bool damaged) noexcept;
+  [[gnu::noinline]] void return_strays(bool damaged) noexcept;
   // Forgets what it knows of a segment's buffers or, for 0, of all.
   void forget_buffers(std::uint64_t segment) noexcept;
   // A child has holds instead, and must not touch the parent's link.
@@ -78,7 +78,7 @@ class Borrower {
   Known* find_known(std::uint64_t buffer);
   [[gnu::noinline]] bool inspect(Lock& lock, std::uint64_t buffer);
   [[gnu::noinline]] void trade_loans_for_holds(Lock& lock);
-  void relay_if_unused(std::uint32_t loan) noexcept;
+  [[gnu::noinline]] void relay_if_unused(std::uint32_t loan) noexcept;
   void give_back(std::uint32_t loan) noexcept;
   void announce(shared::LoanWord was) noexcept;
 

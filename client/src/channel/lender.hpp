@@ -62,8 +62,8 @@ class Lender {
     return out_.size() < lane_.loans.size() && (max_held_ == 0 || out_.size() - relayed_ < max_held_) &&
            (allowances_.empty() || within_allowances(cargo));
   }
-  bool can_lend_now(const Cargo& cargo);
-  [[nodiscard]] bool within_allowances(const Cargo& cargo) const;
+  [[gnu::noinline]] bool can_lend_now(const Cargo& cargo);
+  [[nodiscard, gnu::noinline]] bool within_allowances(const Cargo& cargo) const;
   void drop_oldest();
   void sweep_up_to(std::uint64_t position);
   void take_back(const Out& out);

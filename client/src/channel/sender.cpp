@@ -138,7 +138,7 @@ class SenderEnd final : public End {
     return true;
   }
 
-  void note_dropped_requests(ChannelLink& link) {
+  [[gnu::noinline]] void note_dropped_requests(ChannelLink& link) {
     for (const std::uint64_t sequence : std::exchange(link.lender.dropped_requests, {})) settle(link, sequence);
     wake_others();
   }
@@ -184,7 +184,7 @@ class SenderEnd final : public End {
     return false;
   }
 
-  [[noreturn]] void fail_to_send(const Cargo& cargo) const {
+  [[noreturn, gnu::noinline]] void fail_to_send(const Cargo& cargo) const {
     const auto receivers =
         std::count_if(links_.begin(), links_.end(), [&](const auto& link) { return reaches(*link, cargo); });
     if (receivers < min_receivers_) {

@@ -32,12 +32,12 @@ class Connection {
   // killed, and it is handled before any later call. Returns false if the daemon is gone.
   bool notify(wire::Call call, std::span<const int> descriptors = {}) noexcept;
   // Tells the daemon to look at the ledger. It never blocks.
-  void nudge() const noexcept;
+  [[gnu::noinline]] void nudge() const noexcept;
 
   // Calls in flight throw `closed`.
   void abort_calls() noexcept;
   // Ends the client, and with it all its holds.
-  void hang_up() noexcept;
+  [[gnu::noinline]] void hang_up() noexcept;
   // Whether the daemon that knew this client is gone.
   [[nodiscard]] bool lost() const { return lost_.load(std::memory_order_relaxed); }
   // The same, but without waiting for a call to find out. It makes a system call at most once in a millisecond.

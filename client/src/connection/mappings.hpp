@@ -31,7 +31,7 @@ class Mappings {
   void add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool);
   // Null if it is not mapped.
   [[nodiscard]] std::shared_ptr<const MappedSegment> find(std::uint64_t segment, bool writable) const;
-  void forget(std::uint64_t segment);
+  [[gnu::noinline]] void forget(std::uint64_t segment);
   void forget_unused();
   // The same, but only once there may be too many.
   void limit_unused();

@@ -25,7 +25,7 @@ class Session : public std::enable_shared_from_this<Session> {
   static std::shared_ptr<Session> open(const ConnectOptions& options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
-  ~Session();
+  [[gnu::noinline]] ~Session();
 
   // Empties the cache for good. The session ends when its last buffer is released.
   void close() noexcept;

@@ -12,6 +12,10 @@ class Outgoing {
  public:
   Outgoing(Session& session, const Value& value, const wire::Annotations& annotations, Placement placement);
 
+  Outgoing(const Outgoing&) = delete;
+  Outgoing& operator=(const Outgoing&) = delete;
+  [[gnu::noinline]] ~Outgoing() = default;
+
   // Lists its buffers as parts(), and waits for the devices' work on them.
   wire::Content gather();
   // What gather() has returned, with a hold for each part.

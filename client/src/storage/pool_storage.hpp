@@ -26,7 +26,8 @@ class PoolStorage final : public Storage {
     bool cached = false;  // In the ledger, while it waits for its loans.
   };
   PoolStorage(std::shared_ptr<Session> session, const wire::Grant& grant, std::shared_ptr<const MappedSegment> segment);
-  ~PoolStorage() override = default;
+  // Out of line, like the others that the flattened hot paths can reach and seldom do.
+  [[gnu::noinline]] ~PoolStorage() override = default;
 
   [[nodiscard]] Session& session() const { return *session_; }
   // 0 for a borrowed buffer, until something needs a hold on it.
@@ -87,7 +88,7 @@ class PoolStorage final : public Storage {
  private:
   void last_handle_gone() noexcept override;
   Control find_control() override;
-  void wait_for_fence();
+  [[gnu::noinline]] void wait_for_fence();
 
   std::shared_ptr<Session> session_;
   std::shared_ptr<const MappedSegment> segment_;
