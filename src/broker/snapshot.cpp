@@ -5,6 +5,16 @@
 namespace tensord::broker {
 namespace {
 
+// A hashed table's entries, each with the field that they are sorted by.
+template <class Table, class Field>
+auto sorted_by(const Table& table, Field Table::mapped_type::*field) {
+  std::vector<std::pair<Field, const typename Table::value_type*>> sorted;
+  sorted.reserve(table.size());
+  for (const auto& entry : table) sorted.emplace_back(entry.second.*field, &entry);
+  std::sort(sorted.begin(), sorted.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+  return sorted;
+}
+
 void emit_memory(const State& state, const Emit& emit) {
   for (const auto& [id, segment] : state.segments) {
     emit(SegmentAdded{id, segment.pool, segment.size});
@@ -12,11 +22,7 @@ void emit_memory(const State& state, const Emit& emit) {
     if (!segment.fresh && segment.buffers == 0) emit(SegmentUsed{id});
   }
   // Slots finds a number quickly only if they are taken in order.
-  std::vector<std::pair<std::uint32_t, const std::pair<const BufferId, Buffer>*>> by_cell;
-  by_cell.reserve(state.buffers.size());
-  for (const auto& entry : state.buffers) by_cell.emplace_back(entry.second.cell, &entry);
-  std::sort(by_cell.begin(), by_cell.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
-  for (const auto& [cell, entry] : by_cell) {
+  for (const auto& [cell, entry] : sorted_by(state.buffers, &Buffer::cell)) {
     const auto& [id, buffer] = *entry;
     emit(BufferAdded{id, buffer.place.segment, buffer.place.offset, buffer.size, buffer.length, buffer.charged_to,
                      cell});
@@ -42,9 +48,10 @@ void emit_clients(const State& state, const Emit& emit) {
 void emit_anchors(const State& state, const Emit& emit) {
   // One record for all, whose strings keep their memory: there may be millions.
   Record record = NameSet{};
-  for (const auto& [name, entry] : state.names) {
-    std::get<NameSet>(record).name = name;
-    std::get<NameSet>(record).entry = entry;
+  // The order of their revisions is about that of their memory, which is much quicker to read than the table's.
+  for (const auto& [revision, name] : sorted_by(state.names, &Name::revision)) {
+    std::get<NameSet>(record).name = name->first;
+    std::get<NameSet>(record).entry = name->second;
     emit(record);
   }
   for (const auto& [name, client] : state.makers) emit(MakerElected{name, client});

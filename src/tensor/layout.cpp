@@ -135,17 +135,6 @@ bool Layout::contiguous() const {
   return true;
 }
 
-ByteRange Layout::extent() const {
-  if (elements_ == 0 || packed()) return {offset_, offset_ + nbytes()};
-  ByteRange range{offset_, offset_ + item_size()};
-  const std::int64_t* extents = dims();
-  for (std::size_t axis = 0; axis < rank_; ++axis) {
-    const std::int64_t reach = extents[rank_ + axis] * (extents[axis] - 1);
-    (reach < 0 ? range.begin : range.end) += reach;
-  }
-  return range;
-}
-
 void Layout::require_within(std::uint64_t buffer_size) const {
   if (const std::uint64_t end = extent().end; end > buffer_size) {
     fail(Code::invalid_argument, "the view reaches byte ", end, " of a buffer of ", buffer_size, " bytes");

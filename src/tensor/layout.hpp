@@ -65,7 +65,16 @@ class Layout {
   [[nodiscard]] std::int64_t item_size() const { return bits_ / 8; }
   [[nodiscard]] bool contiguous() const;
   // From the lowest byte of any element to just past the highest.
-  [[nodiscard]] ByteRange extent() const;
+  [[nodiscard]] ByteRange extent() const {
+    if (elements_ == 0 || packed()) return {offset_, offset_ + nbytes()};
+    ByteRange range{offset_, offset_ + item_size()};
+    const std::int64_t* extents = dims();
+    for (std::size_t axis = 0; axis < rank_; ++axis) {
+      const std::int64_t reach = extents[rank_ + axis] * (extents[axis] - 1);
+      (reach < 0 ? range.begin : range.end) += reach;
+    }
+    return range;
+  }
 
   // Throws unless every element lies in a buffer of this size.
   void require_within(std::uint64_t buffer_size) const;

@@ -72,7 +72,7 @@ Response Connection::call(wire::Call call, std::span<const int> descriptors) {
   Nanos last_attempt = 0;
   for (unsigned attempts = 0; !pending.response;) {
     if (pending.aborted || hung_up_) fail(Code::closed, "the client was closed");
-    if (lost() && !refusal_.empty()) fail(Code::unavailable, "the daemon has refused this process: ", refusal_);
+    if (lost() && !refusal_.empty()) fail(Code::out_of_memory, "the daemon has refused this process: ", refusal_);
     if (lost())
       fail(Code::unavailable, "the daemon at ", quote(address_.path), " has gone, and all that it held with it");
     if (pending.sent_on == link_) {
