@@ -79,6 +79,7 @@ void Connection::serve(bool may_receive) {
 }
 
 void Connection::refuse(const Error& error) {
+  posted_.reset();
   log::warning("closing the connection of pid ", peer.pid, ": ", error.what());
   send({.result = wire::failure_of(error)});
   end();

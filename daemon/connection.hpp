@@ -9,6 +9,7 @@
 #include "daemon/account.hpp"
 #include "daemon/mailbox_watch.hpp"
 #include "daemon/reader_watch.hpp"
+#include "shared/mailbox.hpp"
 #include "wire/socket.hpp"
 
 namespace tensord::daemon {

@@ -8,7 +8,7 @@ namespace tensord::daemon {
 
 class Connection;
 
-// The connections whose mailboxes are open: the last few that have had a request since the daemon slept.
+// The connections whose mailboxes are open: the last few to have opened theirs since the daemon slept.
 class MailboxWatch final : public Polled {
  public:
   explicit MailboxWatch(Nanos spin) : is_polled_(spin != 0) {}

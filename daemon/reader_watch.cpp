@@ -10,6 +10,7 @@
 #include "base/descriptors.hpp"
 
 namespace tensord::daemon {
+
 bool all_read(int socket) {
   // This counts the kernel's memory, hundreds of bytes for each write. While it wakes us for the last one, 1 is left.
   int bytes = 0;

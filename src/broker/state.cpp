@@ -367,7 +367,8 @@ std::uint64_t balance_of(const std::map<Uid, std::uint64_t>& balances, Uid uid) 
 
 std::uint64_t stored_size(const StoredValue& value, std::size_t key_bytes) {
   constexpr std::uint64_t kOverhead = 256;
-  return kOverhead + key_bytes + value.parts.size() * sizeof(Part) + size_of(value.content);
+  // A key is kept in an index too.
+  return kOverhead + 2 * key_bytes + value.parts.size() * sizeof(Part) + size_of(value.content);
 }
 
 std::vector<Part> distinct_parts(const StoredValue& value) {

@@ -99,6 +99,13 @@ TEST_F(Mailbox, ARequestThatADeadDaemonLeftThereTakesEffectOnlyWhenItIsSentAgain
   EXPECT_EQ(client.expect<wire::Published>(id).revision, 1U);
 }
 
+TEST_F(Mailbox, ARefusalComesOnTheConnection) {
+  stop_daemon_while_it_polls();
+  ASSERT_TRUE(mailbox.post(wire::encode(wire::Request{.call = wire::GetStatus{}})));
+  serving.signal(SIGCONT);
+  EXPECT_ERROR(invalid_argument, "needs an id", client.expect<wire::Done>(0));
+}
+
 TEST_F(Mailbox, GarbageInItEndsThatConnectionAndNothingElse) {
   client.allocate(8);
   std::mt19937 random(1);

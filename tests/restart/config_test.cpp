@@ -38,6 +38,27 @@ class ChangedConfig : public testing::Test {
   Client client = daemon.connect();
 };
 
+TEST_F(ChangedConfig, ChildrenThatWereForkedDuringTheRestartLearnOfAnAddedPool) {
+  const Tensor held = client.get("a").tensor();
+  const ServingProcess serving = daemon.process();
+  serving.stop();
+  std::vector<Process> children;
+  for (int count = 0; count < 20; ++count) {
+    children.emplace_back([&](const Line& parent) {
+      parent.receive();
+      EXPECT_EQ(client.get("c").tensor().pool(), "third");
+    });
+  }
+  daemon.folder().write("tensord.toml", pool("first") + pool("second") + pool("third"));
+  daemon.crash(serving.pid());
+  daemon.await_successor_of(serving.pid());
+  daemon.connect().put("c", zeros({1}, DType::uint8), {.placement = {.pool = "third"}});
+  for (Process& child : children) {
+    child.send();
+    EXPECT_EQ(child.wait(), 0);
+  }
+}
+
 TEST_F(ChangedConfig, AddedAndReorderedPoolsWorkForOldClientsToo) {
   restart_with(pool("third") + pool("second") + pool("first"));
   EXPECT_EQ(allocate(client, 100, {.pool = "third"}).pool(), "third");

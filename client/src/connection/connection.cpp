@@ -264,7 +264,10 @@ std::optional<std::vector<wire::Pool>> Connection::take_resumption() {
 
 void Connection::break_link() noexcept {
   const std::lock_guard lock(mutex_);
-  if (link_) ::shutdown(link_->socket.get(), SHUT_RDWR);
+  if (!link_) return;
+  ::shutdown(link_->socket.get(), SHUT_RDWR);
+  // It fails, but keeps the next call out of the mailbox, where that would never find the link broken.
+  link_->send(barrier());
 }
 
 void Connection::abort_calls() noexcept {

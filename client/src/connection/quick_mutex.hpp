@@ -29,7 +29,7 @@ class QuickMutex {
  private:
   bool try_lock() { return taken_.exchange(1, std::memory_order_acquire) == 0; }
 
-  // A holder that is preempted in the middle of unlock() wakes nobody, so each sleep is short.
+  // A holder that was already in unlock() wakes nobody, so each sleep is short.
   [[gnu::noinline]] void wait() {
     const auto free_and_taken = [this] {
       relax_cpu();
