@@ -6,6 +6,10 @@
 #include "formats/recognize.hpp"
 #include "fuzz/harness.hpp"
 
+// Opening a file that has just been written waits for the clock's next tick, which would be most of the fuzzer's time.
+// NOLINTNEXTLINE(misc-definitions-in-headers): each fuzzer has one source.
+extern "C" int __wrap_nanosleep(const timespec* /*pause*/, timespec* /*left*/) { return 0; }
+
 namespace tensord::fuzz {
 
 // Loads the bytes as a file, if they have this format.
