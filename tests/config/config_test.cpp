@@ -248,6 +248,16 @@ TEST(Config, AKeyOfAnotherKindOfMemoryIsRefused) {
   EXPECT_ERROR(invalid_argument, "backing: a pool of dma memory has no", pool("backing = 'posix'\nmemory = 'dma'"));
 }
 
+TEST(Config, AGpuIsWrittenAsTorchOrNvidiaSmiWritesIt) {
+  const auto device = [](const char* text) {
+    return read(cat("[pool.p]\nmemory = 'cuda'\ndevice = '", text, "'")).pools.at(0).gpu.device;
+  };
+  EXPECT_EQ(device("cuda"), "cuda:0");
+  EXPECT_EQ(device("cuda:3"), "cuda:3");
+  EXPECT_EQ(device("GPU-8a5e"), "GPU-8a5e");
+  EXPECT_EQ(device("MIG-8a5e"), "GPU-8a5e");
+}
+
 TEST(Config, OnlyACudaPoolHasADeviceAndThatIsAGpu) {
   EXPECT_ERROR(invalid_argument, "'gpu0' is not a GPU", pool("memory = 'cuda'\ndevice = 'gpu0'"));
   EXPECT_ERROR(invalid_argument, "is not a GPU", pool("memory = 'cuda'\ndevice = 'cuda:99999999999'"));
