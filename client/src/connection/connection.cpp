@@ -88,10 +88,13 @@ Response Connection::call(wire::Call call, std::span<const int> descriptors) {
       if (attempts == kMostAttempts) fail(Code::unavailable, "the daemon keeps closing the connection; see its log");
     }
     pending.sent_on = link_;
-    pending.posted = post(pending.request);
+    // Only the mailbox needs it encoded under the lock.
+    std::string frame = may_post(pending.request) ? frame_of(pending.request) : std::string();
+    pending.posted = !frame.empty() && mailbox_.post(std::string_view(frame).substr(wire::kHeaderBytes));
     if (pending.posted) continue;
     lock.unlock();
-    send(*pending.sent_on, pending.request, descriptors);
+    if (frame.empty()) frame = frame_of(pending.request);
+    send(*pending.sent_on, frame, pending.request.id, descriptors);
     lock.lock();
   }
 
@@ -101,17 +104,15 @@ Response Connection::call(wire::Call call, std::span<const int> descriptors) {
   return std::move(*pending.response);
 }
 
-void Connection::send(Link& link, const wire::Request& request, std::span<const int> descriptors) {
-  const std::string frame = frame_of(request);
+void Connection::send(Link& link, std::string_view frame, std::uint64_t id, std::span<const int> descriptors) {
   const std::lock_guard lock(sending_);
   // The reader then sees the link's end.
-  if (!link.send(frame, request.id, descriptors)) ::shutdown(link.socket.get(), SHUT_RDWR);
+  if (!link.send(frame, id, descriptors)) ::shutdown(link.socket.get(), SHUT_RDWR);
 }
 
 // Only a call that is alone, and so reads next.
-bool Connection::post(const wire::Request& request) {
-  if (pending_.size() > 1 || request.descriptors != 0 || !link_->settled() || !mailbox_.is_open()) return false;
-  return mailbox_.post(std::string_view(frame_of(request)).substr(wire::kHeaderBytes));
+bool Connection::may_post(const wire::Request& request) const {
+  return pending_.size() <= 1 && request.descriptors == 0 && link_->settled() && mailbox_.is_open();
 }
 
 // Returns false if the reply comes on the link.
@@ -280,7 +281,7 @@ void Connection::abort_calls() noexcept {
   const std::uint64_t id = ++last_id_;
   lock.unlock();
   // The reply, which nobody waits for, wakes the thread that is reading.
-  if (link) send(*link, {.id = id, .call = wire::GetStatus{}});
+  if (link) send(*link, frame_of({.id = id, .call = wire::GetStatus{}}), id);
 }
 
 void Connection::hang_up() noexcept {

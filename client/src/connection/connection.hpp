@@ -57,8 +57,8 @@ class Connection {
  private:
   struct Pending;
 
-  void send(Link& link, const wire::Request& request, std::span<const int> descriptors = {});
-  bool post(const wire::Request& request);
+  void send(Link& link, std::string_view frame, std::uint64_t id, std::span<const int> descriptors = {});
+  [[nodiscard]] bool may_post(const wire::Request& request) const;
   bool collect_posted(Pending& pending);
   void take_turn(std::unique_lock<std::mutex>& lock, Pending& pending);
   bool receive(Link& link);
