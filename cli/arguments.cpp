@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "base/fail.hpp"
-#include "base/quantities.hpp"
+#include "base/option_values.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
 
@@ -46,9 +46,6 @@ CLI::Option* add_text(CLI::App& app, const std::string& name, std::string& targe
   return app.add_option(name, target, help)->transform(unmark)->type_name("");
 }
 
-// To the library an empty socket or pool means the default one, which is not what an unset shell variable means.
-std::string refuse_empty(const std::string& word) { return word.empty() ? "the value is empty" : ""; }
-
 void add_common_options(CLI::App& app, Arguments& arguments) {
   add_text(app, "--socket", arguments.socket, "The daemon's socket (overrides TENSORD_SOCKET)")
       ->check(refuse_empty)
@@ -60,12 +57,7 @@ void add_common_options(CLI::App& app, Arguments& arguments) {
 Seconds parse_seconds(const std::string& option, const std::string& word, bool zero_allowed) {
   const std::string text = unmark(word);
   if (text == "inf") return kForever;
-  try {
-    if (const Seconds time = parse_duration(text); zero_allowed || time.count() > 0) return time;
-  } catch (const Error& error) {
-    throw CLI::ValidationError(option, error.what());
-  }
-  throw CLI::ValidationError(option, "it must be above 0");
+  return parse_time_option(option, text, zero_allowed);
 }
 
 void add_seconds(CLI::App& app, const std::string& option, Seconds& target, bool zero_allowed,

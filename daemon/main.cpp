@@ -10,7 +10,7 @@
 
 #include "base/at_exit.hpp"
 #include "base/descriptors.hpp"
-#include "base/quantities.hpp"
+#include "base/option_values.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
 #include "daemon/keeper.hpp"
@@ -29,15 +29,6 @@ struct Arguments {
   bool on_demand = false;
   Nanos idle_exit = kNever;
 };
-
-Nanos idle_time(const std::string& word) {
-  try {
-    if (const auto time = static_cast<Nanos>(parse_duration(word).count()); time > 0) return time;
-  } catch (const Error& error) {
-    throw CLI::ValidationError("--idle-exit", error.what());
-  }
-  throw CLI::ValidationError("--idle-exit", "it must be above 0");
-}
 
 std::string choose_socket(const Arguments& arguments, const Config& config) {
   for (const std::string& path : {arguments.socket, config.socket, wire::socket_from_environment()}) {
@@ -111,18 +102,19 @@ int run(const Arguments& arguments, char** command) {
 int main(int argc, char** argv) {
   tensord::daemon::Arguments arguments;
   CLI::App app("Owns this machine's tensor memory and lends it to processes. Stays in the foreground.", "tensord");
-  // As from a shell variable that is not set.
-  const auto refuse_empty = [](const std::string& word) { return word.empty() ? "the value is empty" : ""; };
   app.add_option("--config", arguments.config, "TOML file with the pools (default: half the memory, and each device)")
-      ->check(refuse_empty)
+      ->check(tensord::refuse_empty)
       ->type_name("FILE");
   app.add_option("--socket", arguments.socket,
                  "Where to listen (default: from the config, TENSORD_SOCKET, or this user's own)")
-      ->check(refuse_empty)
+      ->check(tensord::refuse_empty)
       ->type_name("PATH");
   app.add_flag("--check-config", arguments.check_config, "Check the configuration and exit");
   app.add_option_function<std::string>(
-         "--idle-exit", [&](const std::string& word) { arguments.idle_exit = tensord::daemon::idle_time(word); },
+         "--idle-exit",
+         [&](const std::string& word) {
+           arguments.idle_exit = tensord::parse_time_option("--idle-exit", word, false).count();
+         },
          "Exit after this long without a client, a name or a ticket")
       ->type_name("SECONDS");
   app.add_flag("--no-keeper", arguments.no_keeper, "Run as one process, whose death outside systemd loses everything");
