@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 
 import pytest
-from support import Daemon, child, finish
+from support import ROOT, Daemon, child, finish
 
 import tensord
 
 ON_REAL_GPU = "TENSORD_TEST_GPU" in os.environ
-_BUILT = Path(__file__).parents[2] / "build/release/tests/cuda_double"
+_BUILT = ROOT / "build/release/tests/cuda_double"
 DOUBLE = Path(os.environ.get("TENSORD_TEST_CUDA_DOUBLE", _BUILT))
 
 _bodies = {}

@@ -7,15 +7,14 @@ import socket
 import subprocess
 import sys
 import urllib.parse
-from pathlib import Path
 
 import pytest
 import torch
 from model_support import DISTILGPT2, bytes_of, require_distilgpt2
-from support import PATIENCE, eventually, used_bytes
+from support import PATIENCE, ROOT, eventually, used_bytes
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "python"
+EXAMPLES = ROOT / "examples" / "python"
 PROMPT = "Shared memory is"
 WORKERS = 4
 

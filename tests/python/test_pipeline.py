@@ -1,7 +1,6 @@
 """examples/python/pipeline.py, with the real ResNet-18."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import timm
 import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
-from support import child, eventually, finish, used_bytes
+from support import ROOT, child, eventually, finish, used_bytes
 
 COUNT = 6
 
@@ -20,7 +19,7 @@ def test_the_pipeline_gives_what_the_model_gives_directly(client, tmp_path, monk
             hf_hub_download("timm/resnet18.a1_in1k", file)
     except Exception as error:
         pytest.skip(f"ResNet-18 cannot be downloaded ({error})")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/python")
+    monkeypatch.syspath_prepend(ROOT / "examples/python")
     import pipeline
 
     model = timm.create_model(pipeline.MODEL, pretrained=True).eval()
