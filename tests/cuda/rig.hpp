@@ -1,5 +1,6 @@
 #pragma once
 
+#include <condition_variable>
 #include <future>
 #include <thread>
 
@@ -55,21 +56,26 @@ inline void queue_copy(const Tensor& to, const Tensor& from, CUstream stream) {
   CUDA(cuMemcpyDtoDAsync_v2, device_pointer(to.raw_data()), device_pointer(from.raw_data()), to.nbytes(), stream);
 }
 
-// Holds up what is queued behind it on a stream, as a long kernel would.
+// Holds up what is queued behind it on a stream, as a long kernel would. A driver may make other streams wait for a
+// host function too, so after `patience` it opens by itself and fails the test, which would otherwise hang.
 class Gate {
  public:
-  explicit Gate(CUstream stream) : stream_(stream) {
-    const auto hold = [](void* open) { static_cast<std::atomic<bool>*>(open)->wait(false); };
-    CUDA(cuLaunchHostFunc, stream, hold, &open_);
+  explicit Gate(CUstream stream, Seconds patience = Seconds(20)) : stream_(stream), patience_(patience) {
+    const auto hold = [](void* gate) { static_cast<Gate*>(gate)->hold(); };
+    CUDA(cuLaunchHostFunc, stream, hold, this);
   }
   Gate(const Gate&) = delete;
   Gate& operator=(const Gate&) = delete;
-  ~Gate() { finish(); }
+  ~Gate() {
+    finish();
+    EXPECT_FALSE(gave_up_.load()) << "the test waited for a gate that it had not opened";
+  }
 
   // The stream may then go on. On the double it still runs only when it is waited for.
   void open() {
+    const std::lock_guard lock(mutex_);
     open_ = true;
-    open_.notify_all();
+    opened_.notify_all();
   }
   void finish() {
     open();
@@ -77,8 +83,17 @@ class Gate {
   }
 
  private:
+  void hold() {
+    std::unique_lock lock(mutex_);
+    gave_up_ = !opened_.wait_for(lock, patience_, [this] { return open_; });
+  }
+
   CUstream stream_;
-  std::atomic<bool> open_ = false;
+  Seconds patience_;
+  std::mutex mutex_;
+  std::condition_variable opened_;
+  bool open_ = false;
+  std::atomic<bool> gave_up_ = false;
 };
 
 class Cuda : public testing::Test {

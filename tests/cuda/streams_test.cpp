@@ -1,5 +1,7 @@
 // Stream order: what is queued on a buffer ends before it is published or reused, and nothing else is waited for.
 
+#include <gtest/gtest-spi.h>
+
 #include "cuda/rig.hpp"
 #include "storage/dlpack_abi.hpp"
 
@@ -47,6 +49,15 @@ TEST_F(Cuda, TicketsAndGuardsAndCopiesShowFinishedWork) {
   EXPECT_TRUE(is_filled(on_host(seen), 'b'));
   tensor.copy_from(filled(client, kBytes, 'c'));
   EXPECT_TRUE(is_filled(on_host(seen), 'c'));
+}
+
+TEST_F(Cuda, TestThatWaitsForItsOwnGateFailsAndDoesNotHang) {
+  const auto wait_behind_gate = [] {
+    CUstream stream = new_stream();
+    const Gate gate(stream, Seconds(0.01));
+    CUDA(cuStreamSynchronize, stream);
+  };
+  EXPECT_NONFATAL_FAILURE(wait_behind_gate(), "had not opened");
 }
 
 TEST_F(Cuda, PublishingAndReleasingWaitForNoOtherStream) {

@@ -1,8 +1,17 @@
+import os
+
 import pytest
 from support import Daemon
 
 import tensord
 from tensord import _pickling
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    # For scripts/check_skips.py. A test may run pytest again, so each process has a report of its own.
+    if folder := os.environ.get("TENSORD_TEST_REPORTS"):
+        config.option.xmlpath = f"{folder}/pytest-{os.getpid()}.xml"
 
 
 @pytest.fixture
