@@ -35,11 +35,6 @@ endif()
 if(TENSORD_SANITIZE)
   add_compile_options(-fsanitize=${TENSORD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${TENSORD_SANITIZE})
-  # These put a check at every use of a pointer, and take a third of the build's time. A null pointer faults anyway.
-  add_compile_options(-fno-sanitize=null,vptr,object-size,nonnull-attribute)
-  if(NOT TENSORD_FUZZ)
-    add_compile_options(-fno-sanitize=alignment,pointer-overflow)
-  endif()
   # The thread sanitizer does not model fences. Ours order reads of another process's writes, which it cannot see anyway.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
