@@ -58,8 +58,9 @@ std::vector<PoolSettings> arrange(const std::vector<PoolIdentity>& before, std::
 
 }  // namespace
 
-Inheritance inherit(const Config& config, const std::string& identity, Supervisor& supervisor) {
-  Inheritance found;
+Inheritance inherit(const Config& config, const std::string& identity, Supervisor& supervisor,
+                    RevisionMarks revisions) {
+  Inheritance found{std::move(revisions)};
   std::vector<PoolIdentity> before;
   if (supervisor.has_store()) {
     found.journal.emplace(std::array{journal_file(supervisor, 0), journal_file(supervisor, 1)});
@@ -69,6 +70,9 @@ Inheritance inherit(const Config& config, const std::string& identity, Superviso
       if (!found.state.clients.empty() || !found.state.segments.empty()) before = std::move(contents->pools);
     }
   }
+
+  if (found.state.last_revision == 0) found.state.apply(broker::CountersRaised{0, found.revisions.floor()});
+  found.revisions.begin_at(found.state.last_revision);
 
   std::vector<PoolIdentity> identities;
   for (const PoolSettings& settings : arrange(before, all_pools(config))) {

@@ -92,7 +92,8 @@ int run(const Arguments& arguments, char** command) {
   // The keeper may have started it by way of a descriptor.
   ::prctl(PR_SET_NAME, "tensord");
   raise_descriptor_limit();
-  Server(config, config_file, listener, supervisor, inherit(config, identity, supervisor), arguments.idle_exit).run();
+  Inheritance inheritance = inherit(config, identity, supervisor, {listener.path(), !arguments.on_demand});
+  Server(config, config_file, listener, supervisor, std::move(inheritance), arguments.idle_exit).run();
   return 0;
 }
 

@@ -70,6 +70,7 @@ void Server::recover(broker::State state, bool restarted) {
 
 // If the journal cannot take them, this daemon must not go on. The next one starts from before the event.
 void Server::write_down(const std::vector<broker::Record>& records) {
+  if (revisions_.cover(broker_.state().last_revision)) loop_.work([this] { revisions_.flush(); });
   try {
     if (journal_ && !records.empty()) journal_->append(records, broker_.state());
   } catch (const Error& error) {

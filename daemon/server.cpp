@@ -60,6 +60,7 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
       listener_(listener),
       supervisor_(supervisor),
       journal_(std::move(inheritance.journal)),
+      revisions_(std::move(inheritance.revisions)),
       spin_(config.spin.count()),
       idle_exit_(idle_exit),
       pools_(std::move(inheritance.pools)),

@@ -90,6 +90,7 @@ class Server final : Connection::Owner {
   const Listener& listener_;
   Supervisor& supervisor_;
   std::optional<journal::Journal> journal_;
+  RevisionMarks revisions_;
   Nanos spin_;
   Nanos idle_exit_;
   Nanos started_ = monotonic_now();

@@ -95,4 +95,6 @@ add_dependencies(cli_test tensorctl)
 
 tensord_test(journal tensord_journal)
 target_compile_definitions(journal_test PRIVATE JOURNAL_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/journal/samples")
+add_subdirectory(faulty_daemon)
 tensord_test(restart tensord::client test_support)
+add_dependencies(restart_test faulty_daemon)

@@ -96,7 +96,8 @@ TEST_F(Mailbox, ARequestThatADeadDaemonLeftThereTakesEffectOnlyWhenItIsSentAgain
   EXPECT_FALSE(mailbox.is_posted());
   EXPECT_EQ(client.ask<wire::Status>(wire::GetStatus{}).names, 0U);
   client.send({.id = id, .call = put});
-  EXPECT_EQ(client.expect<wire::Published>(id).revision, 1U);
+  const std::uint64_t revision = client.expect<wire::Published>(id).revision;
+  EXPECT_EQ(client.ask<wire::Found>(wire::Get{"name"}).revision, revision);
 }
 
 TEST_F(Mailbox, ARefusalComesOnTheConnection) {

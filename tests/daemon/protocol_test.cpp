@@ -134,7 +134,9 @@ TEST_F(Protocol, ARetriedRequestTakesEffectOnce) {
   EXPECT_EQ(client_.pool().buffers, 1);
 
   const wire::Put put{.name = "name", .value = {{grant.hold}}, .conditional = true};
-  EXPECT_EQ(client_.expect<wire::Published>(retried(put)).revision, 1);
+  const std::uint64_t before = client_.ask<wire::Published>(wire::Put{"before", {{grant.hold}}}).revision;
+  client_.ask<wire::Done>(wire::Remove{"before"});
+  EXPECT_EQ(client_.expect<wire::Published>(retried(put)).revision, before + 1);
 
   const std::string ticket = random_token();
   client_.expect<wire::Done>(retried(wire::Share{ticket, {{grant.hold}}, kNever, 1}));

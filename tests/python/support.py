@@ -94,7 +94,9 @@ class Daemon:
         config.write_text(f'[pool.default]\nmemory = "shm"\ncapacity = "{capacity}"\n{settings}\n')
         with self._log.open("w") as log:
             command = [PROGRAMS / "tensord", "--config", config, "--socket", self.socket]
-            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=os.environ | {"XDG_STATE_HOME": str(folder)}
+            )
         eventually(lambda: "serving on" in self.log() or self._process.poll() is not None)
         assert self._process.poll() is None, self.log()
 

@@ -330,6 +330,8 @@ class Chaos : public testing::Test {
 TEST_F(Chaos, NothingIsLostDoubledCorruptedOrLeaked) {
   daemon.restart();
   const std::size_t stored_at_first = stored();
+  const std::uint64_t first_revision = observer.put("first", stamped(observer, 7));
+  observer.remove("first");
   Process waiter([&](const Line&) {
     shared.check([&] { REQUIRE(stamp_of(daemon.connect().get("last", {.timeout = kForever}).tensor()) == 7); });
   });
@@ -358,7 +360,7 @@ TEST_F(Chaos, NothingIsLostDoubledCorruptedOrLeaked) {
     acknowledged += shared.models.at(number).puts_acknowledged;
   }
   ASSERT_FALSE(shared.failed) << shared.failure.data() << ", after " << kills << " kills";
-  const std::uint64_t puts = observer.put("last", stamped(observer, 7)) - 1;
+  const std::uint64_t puts = observer.put("last", stamped(observer, 7)) - first_revision - 1;
   EXPECT_TRUE(acknowledged <= puts && puts <= begun) << acknowledged << " <= " << puts << " <= " << begun;
   EXPECT_EQ(waiter.wait(), 0);
   observer.remove("last");

@@ -249,15 +249,16 @@ TEST(WipedDevShm, LosesNothing) {
 }
 
 TEST_F(FullStop, FirstCallAfterOneThatNobodyNoticedWorks) {
+  std::uint64_t revision = 0;
   const std::vector<std::function<void()>> calls{
       [&] { EXPECT_TRUE(client.names().empty()); },
       [&] { EXPECT_ERROR(not_found, "name", client.get("name")); },
       [&] { EXPECT_TRUE(is_filled(filled(client, 16 * kMiB, 'e'), 'e')); },
       [&] { EXPECT_TRUE(is_filled(client.zeros({16 * kMiB}, DType::uint8), 0)); },
-      [&] { EXPECT_EQ(client.put("other", filled(client, 100, 'o')), 1U); },
+      [&] { EXPECT_GT(client.put("other", filled(client, 100, 'o')), revision); },
   };
   for (const auto& call : calls) {
-    client.put("name", filled(client, 100, 'n'));
+    revision = client.put("name", filled(client, 100, 'n'));
     allocate(client, 100);
     daemon.kill();
     daemon.start();

@@ -13,6 +13,8 @@ namespace tensord::test {
 
 // A tensor that came from no client looks for the machine's daemon when it needs a pool. In a test it must find none.
 [[maybe_unused]] const int kNoDefaultDaemon = ::setenv("TENSORD_SOCKET", "/dev/null/tensord.sock", 1);
+// Nor do the tests' daemons leave anything in the home folder.
+[[maybe_unused]] const int kNoStateFolder = ::setenv("XDG_STATE_HOME", "/dev/null/state", 1);
 
 namespace {
 
@@ -47,8 +49,9 @@ void ServingProcess::stop() const {
   EXPECT_TRUE(eventually([this] { return state_of(pid_) == 'T'; }));
 }
 
-Daemon::Daemon(const std::string& config, std::function<void()> prepare, std::vector<std::string> options)
-    : prepare_(std::move(prepare)), options_(std::move(options)) {
+Daemon::Daemon(const std::string& config, std::function<void()> prepare, std::vector<std::string> options,
+               std::string path)
+    : prepare_(std::move(prepare)), options_(std::move(options)), program_(std::move(path)) {
   // So that tests can connect as other users.
   ::chmod(folder_.path().c_str(), 0755);
   folder_.write("tensord.toml", config);
@@ -58,7 +61,7 @@ Daemon::Daemon(const std::string& config, std::function<void()> prepare, std::ve
 void Daemon::start() {
   std::filesystem::remove(folder_ / "log");
   crashes_ = 0;
-  std::vector command{program("tensord"), cat("--config=", folder_ / "tensord.toml"), cat("--socket=", socket())};
+  std::vector command{program_, cat("--config=", folder_ / "tensord.toml"), cat("--socket=", socket())};
   command.insert(command.end(), options_.begin(), options_.end());
   process_.emplace(command, folder_ / "log", prepare_);
   const auto says = [this](const char* words) { return log().find(words) != std::string::npos; };

@@ -32,7 +32,7 @@ class Daemon {
  public:
   // `config` is TOML. `prepare` runs in the daemon's process before it starts, to set limits.
   explicit Daemon(const std::string& config = "[pool.default]\ncapacity = '1GiB'\n", std::function<void()> prepare = {},
-                  std::vector<std::string> options = {});
+                  std::vector<std::string> options = {}, std::string path = program("tensord"));
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   ~Daemon();
@@ -64,6 +64,7 @@ class Daemon {
   TempDir folder_;
   std::function<void()> prepare_;
   std::vector<std::string> options_;
+  std::string program_;
   std::optional<Process> process_;
   std::size_t crashes_ = 0;
 };
