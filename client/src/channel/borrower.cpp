@@ -65,6 +65,7 @@ Borrower::Arrival Borrower::accept(const Envelope& envelope) {
 }
 
 bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> parts) {
+  // Keeping messages must not fill the table of loans.
   if (kept_ + lane_.depth >= lane_.loans.size()) trade_loans_for_holds(lock);
   std::array<Known*, shared::kMaxLoanParts> known;
   for (std::size_t index = 0; index < parts.size();) {
@@ -91,6 +92,7 @@ bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> 
     loans_[envelope.loan()].parts.push_back(storage);
     parts[index] = StorageRef::adopt(storage);
   }
+  if (link_.detached()) session.departed_links.add(link_);
   return true;
 }
 
@@ -114,7 +116,6 @@ bool Borrower::inspect(Lock& lock, std::uint64_t buffer) {
   return true;
 }
 
-// Keeping messages must not fill the table of loans.
 void Borrower::trade_loans_for_holds(Lock& lock) {
   for (std::uint32_t loan = 0; loan < loans_.size(); ++loan) {
     const bool ended_by_daemon =

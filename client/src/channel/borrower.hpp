@@ -54,6 +54,8 @@ class Borrower {
   [[nodiscard]] std::vector<PoolStorage*> without_holds() const;
   // Gives holds to those of these buffers that are still here. It never lets go of the lock.
   void adopt_holds(std::span<const wire::Grant> grants) noexcept;
+  // Ends the loans of the messages that are kept. Their storages get holds instead.
+  [[gnu::noinline]] void trade_loans_for_holds(Lock& lock);
   // Once nothing more is taken: returns every loan that it does not keep, whatever garbage has made of its word.
   [[gnu::noinline]] void return_strays(bool damaged) noexcept;
   // Forgets what it knows of a segment's buffers or, for 0, of all.
@@ -77,7 +79,6 @@ class Borrower {
   Arrival accept(const Envelope& envelope);
   Known* find_known(std::uint64_t buffer);
   [[gnu::noinline]] bool inspect(Lock& lock, std::uint64_t buffer);
-  [[gnu::noinline]] void trade_loans_for_holds(Lock& lock);
   [[gnu::noinline]] void relay_if_unused(std::uint32_t loan) noexcept;
   void give_back(std::uint32_t loan) noexcept;
   void announce(shared::LoanWord was) noexcept;

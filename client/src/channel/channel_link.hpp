@@ -49,18 +49,20 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
     shared::Bell& bell = view_.bell(other(side_));
     const std::uint32_t how = shared::ring(bell, changes);
     if ((how & shared::kByFutex) != 0) shared::futex_wake_all(bell.word);
-    if ((how & shared::kBySocket) != 0) ::send(socket_.get(), "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if ((how & shared::kBySocket) != 0 && socket_) ::send(socket_.get(), "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
   }
 
-  // The other side has left, or this one has. Nothing more is lent.
+  // The other side has left, or this one has. Nothing more is lent, and nobody is woken.
   [[nodiscard]] bool closed() const { return closed_; }
-  void close() { closed_ = true; }
-  // Its end takes nothing more from it.
+  void close() {
+    closed_ = true;
+    socket_.reset();
+  }
+  // Its end takes nothing more from it. It is closed first.
   [[nodiscard]] bool detached() const { return detached_; }
   void detach(bool damaged) {
-    closed_ = detached_ = true;
+    detached_ = true;
     borrower.return_strays(damaged);
-
     borrower.forget_buffers(0);
   }
 

@@ -48,7 +48,7 @@ void End::close() noexcept {
   Lock lock(session_->channel_mutex());
   if (closed_.exchange(true)) return;
   for (const Taken& taken : std::exchange(unopened_, {})) taken.link->borrower.discard(taken.envelope);
-  for (const auto& link : links_) link->close();
+  for (const auto& link : links_) close_link(*link);
   if (sleeper_) wake_others();
   lock.unlock();
   const bool heard = leave(*session_, {id_});
@@ -85,23 +85,30 @@ void End::refresh(Lock& lock) {
   if (closed_) return refresh(lock);
 
   for (auto& link : added) {
-    sleeper_->add(*link);
+    if (!link->closed()) sleeper_->add(*link);
     last_link_ = link->id();
     session_->add_link(link);
     links_.push_back(std::move(link));
   }
-  for (const auto& link : links_) {
-    const auto record = std::partition_point(listed.links.begin(), listed.links.end(),
-                                             [&](const wire::LinkRecord& any) { return any.link < link->id(); });
-    if (record != listed.links.end() && record->link == link->id() && !record->closed) {
-      link->lender.set_rights(*record);
-    } else {
-      link->close();
-      link->lender.forget_all();
-    }
-  }
+  follow_list(listed.links);
   ever_linked_ = listed.ever_linked;
   news_seen_ = news;
+}
+
+void End::follow_list(const std::vector<wire::LinkRecord>& records) {
+  for (const auto& link : std::vector(links_)) {
+    const auto record = std::ranges::lower_bound(records, link->id(), {}, &wire::LinkRecord::link);
+    const bool listed = record != records.end() && record->link == link->id();
+    if (listed && !record->closed) {
+      link->lender.set_rights(*record);
+      continue;
+    }
+    close_link(*link);
+    link->lender.forget_all();
+    // The daemon lists a `latest` link until it has dropped what was queued there.
+    const bool spent = !link->borrower.has_queued() || (!listed && join_.latest);
+    if (spent && link->unanswered.empty()) drop(*link);
+  }
 }
 
 // Null if it has ended meanwhile.
@@ -112,15 +119,25 @@ std::shared_ptr<ChannelLink> End::open_link(const wire::LinkRecord& record) {
   if (response.descriptors.size() != 2) fail_without_descriptors();
   MappedFile memory(response.descriptors[0].get(), 0, shared::Link::bytes(ChannelLink::terms_of(record)),
                     MappedFile::Access::write);
-  return std::make_shared<ChannelLink>(*session_, record,
-                                       join_.receiver ? shared::Side::receiver : shared::Side::sender,
-                                       std::move(memory), std::move(response.descriptors[1]));
+  auto link =
+      std::make_shared<ChannelLink>(*session_, record, join_.receiver ? shared::Side::receiver : shared::Side::sender,
+                                    std::move(memory), std::move(response.descriptors[1]));
+  // At once, since there may be more of these than the process has descriptors.
+  if (record.closed) link->close();
+  return link;
+}
+
+void End::close_link(ChannelLink& link) {
+  if (link.closed()) return;
+  sleeper_->remove(link);
+  link.close();
 }
 
 void End::drop(ChannelLink& link, bool damaged) {
-  sleeper_->remove(link);
+  close_link(link);
   if (join_.receiver) missed_ += link.borrower.dropped();
   link.detach(damaged);
+  session_->departed_links.add(link);
   std::erase_if(links_, [&](const auto& any) { return any.get() == &link; });
 }
 
@@ -161,6 +178,7 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
   }
 
   taken.link = nullptr;
+  const std::uint64_t link_id = link.id();
   lock.unlock();
   try {
     if (envelope.plain()) {
@@ -177,12 +195,15 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
       throw;
     }
   }
-  // The storages are what keeps the link.
-  const auto kept = link.shared_from_this();
   parts.clear();
   value.close();
   lock.lock();
-  cut(lock, link);
+  // Another thread may have freed the link meanwhile.
+  if (const auto found = std::ranges::find(links_, link_id, &ChannelLink::id); found != links_.end()) {
+    cut(lock, **found);
+  } else {
+    ++missed_;
+  }
   return false;
 }
 

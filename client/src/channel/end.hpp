@@ -97,8 +97,14 @@ class End {
  private:
   void catch_up(Lock& lock) {
     if (closed_ || has_news()) refresh(lock);
+    while (!session_->departed_links.empty()) {
+      session_->departed_links.free_all(lock, *session_);
+      refresh(lock);
+    }
   }
   [[gnu::noinline]] void refresh(Lock& lock);
+  void follow_list(const std::vector<wire::LinkRecord>& records);
+  void close_link(ChannelLink& link);
   std::shared_ptr<ChannelLink> open_link(const wire::LinkRecord& record);
   bool wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons, const std::function<bool()>& attempt);
   void lead(Lock& lock, Nanos deadline);

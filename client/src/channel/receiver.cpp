@@ -10,7 +10,7 @@ namespace detail {
 // A request that has been received. Unless it is answered, its end declines it.
 class Question {
  public:
-  Question(std::shared_ptr<ReceiverEnd> end, std::shared_ptr<ChannelLink> link, std::uint64_t sequence)
+  Question(std::shared_ptr<ReceiverEnd> end, std::weak_ptr<ChannelLink> link, std::uint64_t sequence)
       : end_(std::move(end)), link_(std::move(link)), sequence_(sequence) {}
   Question(const Question&) = delete;
   Question& operator=(const Question&) = delete;
@@ -20,7 +20,8 @@ class Question {
 
  private:
   std::shared_ptr<ReceiverEnd> end_;
-  std::shared_ptr<ChannelLink> link_;
+  // A request that is kept must not keep the link of a sender that has left.
+  std::weak_ptr<ChannelLink> link_;
   const std::uint64_t sequence_;
   std::atomic<bool> answered_ = false;
 };
@@ -114,8 +115,12 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
       ChannelLink& link = *links_[turn_];
       const Borrower::Arrival arrival = link.borrower.take(taken.envelope);
       if (arrival == Borrower::Arrival::message && !taken.envelope.has(Envelope::kDeclined)) {
-        ++turn_;
         taken.link = &link;
+        if (link.closed() && !link.borrower.has_queued()) {
+          drop(link);
+        } else {
+          ++turn_;
+        }
         return true;
       }
       if (arrival != Borrower::Arrival::nothing) {
@@ -168,17 +173,17 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
 };
 
 Question::~Question() {
-  if (!answered_) end_->decline(*link_, sequence_);
+  if (const auto link = link_.lock(); link && !answered_) end_->decline(*link, sequence_);
 }
 
 bool Question::answer(const Value& value, const SendOptions& options) {
   if (answered_.exchange(true)) fail(Code::invalid_argument, "the request has been answered already");
   AtExit may_try_again([this] { answered_ = false; });
   Cargo cargo(end_->session(), value, options);
-  const bool delivered = end_->reply(*link_, sequence_, cargo);
+  const auto link = link_.lock();
+  const bool delivered = link && end_->reply(*link, sequence_, cargo);
   may_try_again.dismiss();
   // A message that is kept must not keep its receiver in the channel.
-  link_.reset();
   end_.reset();
   return delivered;
 }

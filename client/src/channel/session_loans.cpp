@@ -104,6 +104,7 @@ void Session::abandon_links_in_child() noexcept {
   // The parent's ends and what they have lent stay where they are: threads that the child lacks may have been in them.
   for (auto& link : links_) std::ignore = new (std::nothrow) std::shared_ptr(std::move(link));
   links_.clear();
+  departed_links = {};
   ends_.clear();
 }
 

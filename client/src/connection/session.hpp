@@ -3,6 +3,7 @@
 #include <forward_list>
 #include <tensord/options.hpp>
 
+#include "channel/departed_links.hpp"
 #include "connection/connection.hpp"
 #include "connection/mappings.hpp"
 #include "connection/quick_mutex.hpp"
@@ -91,6 +92,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void nudge() const noexcept { connection_->nudge(); }
   [[nodiscard]] bool ended() const { return ended_; }
   void add_link(std::shared_ptr<ChannelLink> link) { links_.push_back(std::move(link)); }
+  DepartedLinks departed_links;
   // Takes back what has been returned. False if there is no link to look at.
   bool sweep_loans() noexcept;
   void freeze_to_lend(PoolStorage& storage) noexcept;
