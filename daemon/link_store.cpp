@@ -18,6 +18,8 @@ Fd duplicate(const Fd& socket) {
 
 constexpr std::array kOfEnd{Kept::news_out, Kept::news_in};
 constexpr std::array kOfLink{Kept::link, Kept::link_sender, Kept::link_receiver};
+constexpr std::span kOfClosedLink = std::span(kOfLink).first<1>();
+constexpr std::span kSocketsOfLink = std::span(kOfLink).subspan<1>();
 
 void forget(const Supervisor& supervisor, std::span<const Kept> kinds, std::uint64_t id) {
   for (const Kept kind : kinds) supervisor.forget(kind, id);
@@ -50,8 +52,9 @@ std::map<broker::LinkId, std::byte*> LinkStore::recover(const broker::ChannelSta
   }
   std::map<broker::LinkId, std::byte*> memory;
   for (const auto& [id, link] : channels.links) {
-    std::vector<Fd> kept = take(supervisor_, kOfLink, id);
+    std::vector<Fd> kept = link.closed() ? take(supervisor_, kOfClosedLink, id) : take(supervisor_, kOfLink, id);
     if (kept.empty()) continue;
+    kept.resize(kOfLink.size());
     MappedFile mapping(kept[0].get(), 0, shared::Link::bytes(link.terms), MappedFile::Access::write);
     memory[id] = mapping.data();
     for (const shared::Side side : {shared::Side::sender, shared::Side::receiver}) {
@@ -90,7 +93,10 @@ std::vector<Fd> LinkStore::open_link(broker::LinkId id, const broker::Link& link
   entry_of(end).bells[id] = &shared::Link(entry.mapping.data(), link.terms).bell(side);
   std::vector<Fd> descriptors;
   descriptors.push_back(duplicate(entry.file));
-  descriptors.push_back(duplicate(side == shared::Side::sender ? entry.senders : entry.receivers));
+  // The protocol has a socket for a closed link too.
+  descriptors.push_back(link.closed() ? wire::socket_pair().first
+                                      : duplicate(side == shared::Side::sender ? entry.senders : entry.receivers));
+  if (side == shared::Side::receiver) shared::Link(entry.mapping.data(), link.terms).receiver_has_it() = 1;
   return descriptors;
 }
 
@@ -111,12 +117,18 @@ void LinkStore::remove_end(broker::EndId end) {
   forget(supervisor_, kOfEnd, end);
 }
 
+void LinkStore::close_link(broker::LinkId link) {
+  const auto found = links_.find(link);
+  if (found == links_.end() || !found->second.senders) return;
+  closer_.discard_input(std::exchange(found->second.senders, {}));
+  closer_.discard_input(std::exchange(found->second.receivers, {}));
+  forget(supervisor_, kSocketsOfLink, link);
+}
+
 void LinkStore::remove_link(broker::LinkId link) {
   const auto node = links_.extract(link);
   if (node.empty()) return;
-  closer_.discard_input(node.mapped().senders);
-  closer_.discard_input(node.mapped().receivers);
-  forget(supervisor_, kOfLink, link);
+  forget(supervisor_, kOfClosedLink, link);
   for (const broker::EndId end : node.mapped().ends) {
     if (const auto found = ends_.find(end); found != ends_.end()) found->second.bells.erase(link);
   }

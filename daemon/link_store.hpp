@@ -27,6 +27,8 @@ class LinkStore {
 
   void wake(broker::EndId end);
   void remove_end(broker::EndId end);
+  // One side has left, so nobody is woken through its sockets any more.
+  void close_link(broker::LinkId link);
   void remove_link(broker::LinkId link);
 
  private:
@@ -38,7 +40,7 @@ class LinkStore {
   struct LinkEntry {
     Fd file;
     MappedFile mapping;
-    Fd senders;
+    Fd senders;  // Both are gone once it is closed.
     Fd receivers;
     std::vector<broker::EndId> ends;
   };

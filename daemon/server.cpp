@@ -166,6 +166,8 @@ void Server::act_on(const broker::Record& record) {
     supervisor_.forget(Kept::ledger, removed->client);
   } else if (const auto* end = std::get_if<broker::EndRemoved>(&record)) {
     links_.remove_end(end->end);
+  } else if (const auto* left = std::get_if<broker::LinkLeft>(&record)) {
+    links_.close_link(left->link);
   } else if (const auto* link = std::get_if<broker::LinkRemoved>(&record)) {
     links_.remove_link(link->link);
   } else if (const auto* retired = std::get_if<broker::SegmentRetired>(&record)) {

@@ -50,6 +50,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::Allocate& allocate) {
   }
 
   if (size > quota_left(pool, uid)) take_back_cached(call, pool, Sweep::user);
+  while (size > quota_left(pool, uid) && leftovers_.make_room_in(pool)) free_unheld_buffers();
   if (size > quota_left(pool, uid) && !evict_for(call, allocate, false)) {
     return wait_for_room(call, allocate, cat("user ", uid, " has reached its quota of ", format_bytes(*config.quota)),
                          false);
@@ -88,6 +89,10 @@ Broker::Outcome Broker::serve(Call& call, const wire::Allocate& allocate) {
 
   if (!can_make_room(pool, segment_size)) {
     take_back_cached(call, pool, Sweep::pool);
+    while (!find_spot(pool, allocate.length, uid) && !can_make_room(pool, segment_size) &&
+           leftovers_.make_room_in(pool)) {
+      free_unheld_buffers();
+    }
     if (const auto spot = find_spot(pool, allocate.length, uid)) return grant_spot(call, allocate, *spot);
     if (!can_make_room(pool, segment_size)) {
       if (evict_for(call, allocate, false)) return serve(call, allocate);

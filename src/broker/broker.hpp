@@ -5,6 +5,7 @@
 
 #include "base/sizes.hpp"
 #include "broker/figures.hpp"
+#include "broker/leftovers.hpp"
 #include "broker/pool_config.hpp"
 #include "broker/state.hpp"
 #include "broker/user_limits.hpp"
@@ -330,7 +331,8 @@ class Broker {
   std::vector<BufferId> unheld_;
   // Lanes whose pins may have been returned, and whose links may be done, during this event.
   std::set<LaneId> lanes_to_sweep_;
-  std::unordered_map<LinkId, shared::Link> link_memory_;
+  Leftovers::Memory link_memory_;
+  Leftovers leftovers_{state_, link_memory_, lanes_to_sweep_};
   std::map<EndId, EndCounts> counts_of_gone_links_;
   // For each lane whose lender has been given allowances: the borrower's charges, by pool, that they rest on.
   std::map<LaneId, std::vector<std::uint64_t>> charges_told_;

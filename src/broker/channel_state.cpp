@@ -17,6 +17,7 @@ void ChannelState::apply(const EndRemoved& removed) {
 
 void ChannelState::apply(const LinkAdded& added) {
   links[added.link] = added.entry;
+  if (added.entry.closed()) ++closed_links;
   for (const Side side : {Side::sender, Side::receiver}) {
     const Party& party = added.entry.party(side);
     by_lender.emplace(party.client, shared::lane_id(added.link, side));
@@ -29,6 +30,7 @@ void ChannelState::apply(const LinkAdded& added) {
 void ChannelState::apply(const LinkLeft& left) {
   Link& link = links.at(left.link);
   Party& party = left.side == Side::sender ? link.sender : link.receiver;
+  if (!link.closed()) ++closed_links;
   party.left = true;
   links_by_end.erase({party.end, left.link});
 }
@@ -39,6 +41,7 @@ void ChannelState::apply(const LinkRemoved& removed) {
     by_lender.erase({party.client, shared::lane_id(removed.link, side)});
     links_by_end.erase({party.end, removed.link});
   }
+  if (links.at(removed.link).closed()) --closed_links;
   links.erase(removed.link);
 }
 

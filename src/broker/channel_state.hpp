@@ -40,11 +40,15 @@ struct ChannelState {
   [[nodiscard]] std::vector<std::pair<Pin, std::uint64_t>> pins_in(LaneId lane) const;
   [[nodiscard]] std::vector<Pin> pins_on(std::uint64_t buffer) const { return values_under(pins_by_buffer, buffer); }
   [[nodiscard]] bool has_pins(LinkId link) const;
-  // What the daemon keeps open for them: a socket pair for each, and each link's memory.
+  // What the daemon keeps open for them: a socket pair for each, and each link's memory. A closed link has no sockets.
+  static constexpr std::uint64_t kSocketsOfLink = 2;
   static constexpr std::uint64_t descriptors_for(std::uint64_t ends, std::uint64_t links) {
-    return 2 * ends + 3 * links;
+    return 2 * ends + (1 + kSocketsOfLink) * links;
   }
-  [[nodiscard]] std::uint64_t descriptors() const { return descriptors_for(ends.size(), links.size()); }
+  static std::uint64_t descriptors_for(const Link& link) { return link.closed() ? 1 : 1 + kSocketsOfLink; }
+  [[nodiscard]] std::uint64_t descriptors() const {
+    return descriptors_for(ends.size(), links.size()) - kSocketsOfLink * closed_links;
+  }
   static constexpr LaneId reverse(LaneId lane) { return lane ^ 1; }
 
   bool operator==(const ChannelState&) const = default;
@@ -53,6 +57,7 @@ struct ChannelState {
   std::map<LinkId, Link> links;
   std::map<Pin, std::uint64_t> pins;
 
+  std::uint64_t closed_links = 0;
   std::set<std::pair<std::string, EndId>> ends_by_channel;
   std::set<std::pair<std::uint64_t, EndId>> ends_by_client;
   std::set<std::pair<EndId, LinkId>> links_by_end;

@@ -133,6 +133,7 @@ void Broker::remove_end(EndId end) {
   for (const LinkId link : values_under(state_.channels.links_by_end, end)) leave_link(link, side);
   commit(EndRemoved{end});
   counts_of_gone_links_.erase(end);
+  leftovers_.forget(end);
 }
 
 // Both lenders forget their loans when they hear of this, so each loan that may still be used is pinned first.
@@ -150,6 +151,10 @@ void Broker::leave_link(LinkId id, Side side) {
   commit(LinkLeft{id, side});
   for (const auto& [pin, position] : state_.channels.pins_in(incoming)) {
     if (position > passed) unpin(pin);
+  }
+  if (leftovers_.add(id)) {
+    // Older ones may now give way.
+    for (PoolId pool = 0; pool < settings_.pools.size(); ++pool) waits_.wake({Topic::Kind::room, pool});
   }
 
   tell(link.party(other(side)).end);

@@ -89,6 +89,7 @@ void Broker::reconcile_loans() {
       if (loan.word.pinned()) end_relay(lane, index, loan.word.position());
     });
   }
+  for (const auto& entry : state_.channels.links) leftovers_.add(entry.first);
   collect_all_returns();
   tell_all_ends();
 }

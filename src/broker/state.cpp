@@ -248,16 +248,20 @@ class Applier {
   void operator()(const LinkAdded& added) {
     state_.last_id = std::max(state_.last_id, added.link);
     state_.channels.apply(added);
-    count_channel(added.entry.receiver.client, ChannelState::descriptors_for(0, 1), +1);
+    count_link(added.link, +1);
   }
 
   void operator()(const EndRemoved& removed) {
     count_channel(state_.channels.ends.at(removed.end).client, ChannelState::descriptors_for(1, 0), -1);
     state_.channels.apply(removed);
   }
-  void operator()(const LinkLeft& left) { state_.channels.apply(left); }
+  void operator()(const LinkLeft& left) {
+    count_link(left.link, -1);
+    state_.channels.apply(left);
+    count_link(left.link, +1);
+  }
   void operator()(const LinkRemoved& removed) {
-    count_channel(state_.channels.links.at(removed.link).receiver.client, ChannelState::descriptors_for(0, 1), -1);
+    count_link(removed.link, -1);
     state_.channels.apply(removed);
   }
 
@@ -294,6 +298,11 @@ class Applier {
     tally(client.peer.uid, &UserUsage::making, client.making.size(), sign);
     tally(client.peer.uid, &UserUsage::answer_bytes, client.answer_bytes, sign);
     tally(client.peer.uid, &UserUsage::channel_descriptors, client.channel_descriptors, sign);
+  }
+
+  void count_link(LinkId id, int sign) {
+    const Link& link = state_.channels.links.at(id);
+    count_channel(link.receiver.client, ChannelState::descriptors_for(link), sign);
   }
 
   // A link can outlast its receiver.

@@ -69,6 +69,7 @@ struct Entry {
 //              any      -> returned
 //   daemon:    sets kPinned
 //              relayed  -> returned   once it has pinned the loans further on
+//              out      -> returned   drops a `latest` message as its lender would, once that has left
 enum class LoanState : std::uint8_t { returned = 0, out = 1, relayed = 2 };
 
 inline constexpr std::uint64_t kLoanStateMask = 3;
@@ -83,6 +84,10 @@ struct LoanWord {
   [[nodiscard]] LoanState state() const { return static_cast<LoanState>(bits & kLoanStateMask); }
   [[nodiscard]] LoanState state_at(std::uint64_t at) const { return position() == at ? state() : LoanState::returned; }
   [[nodiscard]] bool pinned() const { return (bits & kPinned) != 0; }
+  // In a `latest` lane: neither taken nor dropped.
+  [[nodiscard]] bool queued_at(std::uint64_t at) const {
+    return state_at(at) == LoanState::out && (bits & kTaken) == 0;
+  }
 };
 
 // A loan as it was at one moment.
@@ -153,7 +158,7 @@ struct LaneHeader {
   // Written by the lender, without ordering, before the loan or the message that they count.
   alignas(128) std::atomic<std::uint64_t> loans_used;  // No loan from this one on has been used.
   std::atomic<std::uint64_t> offered;                  // The sender's count of messages.
-  std::atomic<std::uint64_t> dropped;
+  std::atomic<std::uint64_t> dropped;                  // The daemon's, once the lender has left.
 
   // Written by the borrower.
   // The last position that it has taken or skipped. In a lane that is not `latest`, this alone takes a message.
@@ -178,12 +183,15 @@ inline constexpr std::uint32_t kBellRung = 256;
 struct LinkHeader {
   Bell bells[2];        // By the side that sleeps.
   LaneHeader lanes[2];  // By the side that lends.
+  // The daemon's note to its successors that it has handed the link to the receiver. Only a count of drops rests on it.
+  std::atomic<std::uint32_t> receiver_has_it;
 };
 
 inline constexpr std::size_t kLinkHeaderBytes = 1024;
 
-static_assert(sizeof(Entry) == 512 && sizeof(Loan) == 256 && sizeof(LinkHeader) == 768);
+static_assert(sizeof(Entry) == 512 && sizeof(Loan) == 256 && sizeof(LinkHeader) <= kLinkHeaderBytes);
 static_assert(offsetof(LinkHeader, lanes) == 256 && offsetof(LaneHeader, passed) == 128);
+static_assert(offsetof(LinkHeader, receiver_has_it) == 768);
 
 // A view of one lane of a mapped link.
 struct Lane {
@@ -208,6 +216,7 @@ class Link {
   }
 
   [[nodiscard]] Bell& bell(Side sleeper) const { return header().bells[static_cast<int>(sleeper)]; }
+  [[nodiscard]] std::atomic<std::uint32_t>& receiver_has_it() const { return header().receiver_has_it; }
   [[nodiscard]] Lane lane(Side lender) const {
     const bool replies = lender == Side::receiver;
     const LinkTerms terms = replies ? kReplies : terms_;
