@@ -10,10 +10,9 @@ namespace {
 
 // Empty if the object has no buffer of a known element type.
 Tensor wrap_buffer(nb::handle object) {
-  // The buffer of NumPy's masked array would show the masked elements too.
-  if (PyObject_CheckBuffer(object.ptr()) == 0 || std::string_view(Py_TYPE(object.ptr())->tp_name) == "MaskedArray") {
-    return {};
-  }
+  if (PyObject_CheckBuffer(object.ptr()) == 0) return {};
+  // A masked array's buffer would show the masked elements too. Such arrays are classes written in Python.
+  if (PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) != 0 && nb::hasattr(object, "mask")) return {};
   const auto release = [](Py_buffer* acquired) {
     PyBuffer_Release(acquired);
     delete acquired;
@@ -51,9 +50,9 @@ Tensor part_of_value(nb::handle object) {
   return detail::view_of(base, std::move(layout));
 }
 
-Bundle bundle_of(nb::handle mapping) {
+Bundle bundle_of(nb::handle items) {
   std::vector<Bundle::Entry> entries;
-  for (const nb::handle item : mapping.attr("items")()) {
+  for (const nb::handle item : items) {
     const std::string key = text_argument(item[0], "a key");
     try {
       entries.emplace_back(key, part_of_value(item[1]));
@@ -90,9 +89,13 @@ Value value_argument(nb::handle object) {
     detail::TensorAccess::annotate(value, tensor.meta, tensor.revision);
     return value;
   }
-  if (PyObject_CheckBuffer(object.ptr()) != 0 || !nb::hasattr(object, "items")) return part_of_value(object);
+  if (PyObject_CheckBuffer(object.ptr()) != 0) return part_of_value(object);
+  if (PyDict_CheckExact(object.ptr())) return bundle_of(object.attr("items")());
   const nb::object native = nb::getattr(object, "_native", nb::none());
-  if (!nb::isinstance<PyBundle>(native)) return bundle_of(object);
+  if (!nb::isinstance<PyBundle>(native)) {
+    const nb::object items = from_package("_foreign", "items_of")(object);
+    return items.is_none() ? Value(part_of_value(object)) : Value(bundle_of(items));
+  }
   const auto& bundle = nb::cast<const PyBundle&>(native);
   Value value(bundle.bundle);
   detail::TensorAccess::annotate(value, bundle.meta, bundle.revision);
