@@ -1,10 +1,13 @@
 """torch's tensors in and out, and copy-on-write for read-only data."""
 
+import resource
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import eventually, in_child, used_bytes
 
 import tensord
@@ -129,3 +132,31 @@ def test_tensors_that_are_not_dense_are_refused_by_key(client):
         with pytest.raises(tensord.InvalidArgument, match=f"the-key.*{cause}"):
             client.put("name", {"good": torch.zeros(2), "the-key": tensor})
     assert (client.names(), used_bytes(client)) == ([], 0)
+
+
+@pytest.mark.parametrize("convert", [tensord.Tensor.torch, torch.from_dlpack], ids=["torch", "dlpack"])
+def test_a_files_4_bit_floats_reach_torch_in_pairs(client, tmp_path, convert):
+    pairs = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    save_file({"w": pairs.view(torch.float4_e2m1fn_x2)}, tmp_path / "f4.safetensors")
+    loaded = client.load("name", tmp_path / "f4.safetensors")["w"]
+    assert (loaded.dtype, loaded.shape) == ("float4_e2m1fn", (2, 6))
+    for t in (loaded, loaded.clone()):
+        assert convert(t).dtype == torch.float4_e2m1fn_x2
+        assert torch.equal(convert(t).view(torch.uint8), pairs)
+
+
+def test_running_out_of_mappings_names_the_cure(client):
+    client.put("name", np.ones(LARGE, np.float32))
+
+    def exhaust():
+        t = client.get("name")
+        kept = [t.torch()]
+        size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        # The kernel refuses a mapping alike for this limit and for vm.max_map_count.
+        resource.setrlimit(resource.RLIMIT_AS, (size + 64 * t.nbytes, resource.RLIM_INFINITY))
+        with pytest.raises(tensord.OutOfMemory, match=r"vm.max_map_count.*keep one and use it again"):
+            kept.extend(t.torch() for _ in range(100))
+        del kept[1:]
+        assert t.torch()[-1] == kept[0][-1] == 1
+
+    in_child(exhaust)

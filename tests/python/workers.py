@@ -17,3 +17,9 @@ def produce(client, queue):
     queue.put(client.tensor(np.full(1 << 18, 7)))
     queue.put(client.get("model"))
     client.remove("model")
+
+
+def mark(row):
+    """Takes torch's tensors as well as tensord's."""
+    row.numpy()[:] = 1
+    return row

@@ -5,6 +5,7 @@
 
 #include "bindings.hpp"
 #include "buffer_formats.hpp"
+#include "exported_memory.hpp"
 #include "storage/tensor_access.hpp"
 #include "tensor/dtype_table.hpp"
 
@@ -29,6 +30,7 @@ class Export {
 
  private:
   Tensor tensor_;
+  ExportedMemory noted_{tensor_};
   bool writable_;
   nb::object array_;  // A weak reference.
   bool frozen_by_put_ = false;
@@ -70,6 +72,7 @@ int export_bytes(PyObject* self, Py_buffer* view, int flags) {
 }
 
 nb::object make_export(const Tensor& tensor, bool writable) {
+  prepare_torch_pickling();
   nb::object owner = nb::inst_alloc(nb::type<Export>());
   new (nb::inst_ptr<Export>(owner)) Export(tensor, writable);
   nb::inst_mark_ready(owner);

@@ -84,7 +84,9 @@ void update_arrays(const Value& value);
 
 // capsules.cpp
 nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags);
-nb::object export_dlpack(const Tensor& tensor, nb::handle stream, nb::handle max_version, nb::handle device,
+// 4-bit floats in pairs along the last axis, which is how torch has them. Any other tensor stays as it is.
+Tensor in_pairs(const Tensor& tensor);
+nb::object export_dlpack(const Tensor& whole, nb::handle stream, nb::handle max_version, nb::handle device,
                          nb::handle copy);
 Tensor from_capsule(nb::handle capsule);
 

@@ -2,8 +2,10 @@
 
 #include "base/fail.hpp"
 #include "bindings.hpp"
+#include "exported_memory.hpp"
 #include "storage/dlpack_abi.hpp"
 #include "storage/private_view.hpp"
+#include "storage/tensor_access.hpp"
 
 namespace tensord::python {
 namespace {
@@ -18,19 +20,40 @@ struct LegacyTensor {
 template <class Managed>
 constexpr const char* kName = std::is_same_v<Managed, LegacyTensor> ? "dltensor" : "dltensor_versioned";
 
-// The other form of the same tensor, which takes it over.
-template <class To, class From>
-std::unique_ptr<To> convert(From* from) {
-  auto to = std::make_unique<To>();
-  to->dl_tensor = from->dl_tensor;
-  to->manager_ctx = from;
-  to->deleter = [](To* self) {
-    const std::unique_ptr<To> owned(self);
-    auto* inner = static_cast<From*>(self->manager_ctx);
+// The versioned form of the same tensor, which takes it over.
+std::unique_ptr<DLManagedTensorVersioned> with_version(LegacyTensor* legacy) {
+  auto versioned = std::make_unique<DLManagedTensorVersioned>();
+  versioned->version = dlpack::kVersion;
+  versioned->dl_tensor = legacy->dl_tensor;
+  versioned->manager_ctx = legacy;
+  versioned->deleter = [](DLManagedTensorVersioned* self) {
+    const std::unique_ptr<DLManagedTensorVersioned> owned(self);
+    auto* inner = static_cast<LegacyTensor*>(self->manager_ctx);
     if (inner->deleter != nullptr) inner->deleter(inner);
   };
-  return to;
+  return versioned;
 }
+
+// What a capsule's consumer keeps alive, in either form.
+class Handover {
+ public:
+  Handover(const Tensor& tensor, std::uint64_t flags) : described_(tensor.to_dlpack()), noted_(tensor) {
+    const auto end = [](auto* self) { delete static_cast<Handover*>(self->manager_ctx); };
+    legacy = {described_->dl_tensor, this, end};
+    versioned = {described_->version, this, end, described_->flags | flags, described_->dl_tensor};
+  }
+
+  LegacyTensor legacy{};
+  DLManagedTensorVersioned versioned{};
+
+ private:
+  struct Release {
+    void operator()(DLManagedTensorVersioned* managed) const { managed->deleter(managed); }
+  };
+
+  std::unique_ptr<DLManagedTensorVersioned, Release> described_;
+  ExportedMemory noted_;
+};
 
 template <class Managed>
 nb::object capsule_of(Managed* managed) {
@@ -48,13 +71,22 @@ nb::object capsule_of(Managed* managed) {
 }  // namespace
 
 nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags) {
-  DLManagedTensorVersioned* managed = tensor.to_dlpack();
-  managed->flags |= flags;
-  return versioned ? capsule_of(managed) : capsule_of(convert<LegacyTensor>(managed).release());
+  prepare_torch_pickling();
+  auto* handover = new Handover(tensor, flags);
+  return versioned ? capsule_of(&handover->versioned) : capsule_of(&handover->legacy);
 }
 
-nb::object export_dlpack(const Tensor& tensor, nb::handle stream, nb::handle max_version, nb::handle device,
+Tensor in_pairs(const Tensor& tensor) {
+  if (tensor.dtype() != DType::float4_e2m1fn || tensor.shape().empty()) return tensor;
+  std::vector<std::int64_t> shape = tensor.shape().to_vector();
+  if (shape.back() % 2 != 0) return tensor;
+  shape.back() /= 2;
+  return detail::view_of(detail::state_of(tensor), Layout(DType::float4_e2m1fn_x2, shape, {}, tensor.offset()));
+}
+
+nb::object export_dlpack(const Tensor& whole, nb::handle stream, nb::handle max_version, nb::handle device,
                          nb::handle copy) {
+  const Tensor tensor = in_pairs(whole);
   const DLDevice own = dlpack::device_of(tensor);
   const bool stays = device.is_none() || device.equal(nb::make_tuple(own.device_type, own.device_id));
   if (!stays && !device.equal(nb::make_tuple(dlpack::kCpu, 0)))
@@ -103,9 +135,7 @@ Tensor from_capsule(nb::handle capsule) {
   }
   if (PyCapsule_IsValid(object, kName<LegacyTensor>) == 0)
     fail(Code::invalid_argument, "the capsule is not DLPack's, or has been used");
-  auto managed =
-      convert<DLManagedTensorVersioned>(static_cast<LegacyTensor*>(PyCapsule_GetPointer(object, kName<LegacyTensor>)));
-  managed->version = dlpack::kVersion;
+  auto managed = with_version(static_cast<LegacyTensor*>(PyCapsule_GetPointer(object, kName<LegacyTensor>)));
   Tensor tensor = from_dlpack(managed.get());
   static_cast<void>(managed.release());
   PyCapsule_SetName(object, "used_dltensor");

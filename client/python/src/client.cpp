@@ -171,6 +171,13 @@ void bind_client(nb::module_& module) {
     const detail::Session* session = detail::session_of(value);
     return session == nullptr ? nb::none() : nb::object(path_to_python(session->socket()));
   });
+  module.def("writable_through_several_clients", [](const PyBundle& self) {
+    const detail::Session* first = detail::session_of(self.bundle);
+    return std::any_of(self.bundle.begin(), self.bundle.end(), [&](const Bundle::Entry& entry) {
+      return entry.second.writable() && detail::session_of(entry.second) != nullptr &&
+             detail::session_of(entry.second) != first;
+    });
+  });
 }
 
 }  // namespace tensord::python

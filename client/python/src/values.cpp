@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "bindings.hpp"
+#include "exported_memory.hpp"
 #include "storage/private_view.hpp"
 #include "storage/tensor_access.hpp"
 
@@ -55,14 +56,11 @@ Tensor without_negative_strides(const Tensor& tensor) {
 
 // Floats of 8 bits, and pairs of those of 4, go as uint8, because older versions of torch take no other through DLPack.
 Tensor as_torch_has_it(const Tensor& tensor) {
-  if (tensor.dtype() != DType::float4_e2m1fn) {
-    return tensor.dtype() > DType::complex128 ? detail::reinterpreted(tensor, DType::uint8) : tensor;
-  }
-  std::vector<std::int64_t> shape = tensor.shape().to_vector();
-  if (shape.empty() || shape.back() % 2 != 0)
+  if (tensor.dtype() <= DType::complex128) return tensor;
+  const Tensor paired = in_pairs(tensor);
+  if (paired.dtype() == DType::float4_e2m1fn)
     fail(Code::unsupported, "torch has 4-bit floats only in pairs along the last axis");
-  shape.back() /= 2;
-  return detail::view_of(detail::state_of(tensor), Layout(DType::uint8, shape, {}, tensor.offset()));
+  return detail::reinterpreted(paired, DType::uint8);
 }
 
 // Legacy capsules, which every torch takes, of memory that it may write if it is the host's. `stream_on` gives the
@@ -123,6 +121,10 @@ void bind_values(nb::module_& module) {
       },
       "value"_a.none(), "path"_a);
   module.def("torch_capsules", torch_capsules);
+  module.def("exported_at", [](std::uintptr_t address, std::uint64_t length) {
+    Tensor bytes = ExportedMemory::at(address, length);
+    return bytes ? std::optional(PyTensor{std::move(bytes)}) : std::nullopt;
+  });
   module.def("from_bytes", from_bytes);
   module.def("in_buffer_of", in_buffer_of);
 }

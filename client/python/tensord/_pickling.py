@@ -1,4 +1,4 @@
-"""`pickle` copies a tensor's bytes. Only multiprocessing's pickler, whose output is read once, makes a ticket."""
+"""`pickle` copies a tensor's bytes. Only a pickle for a worker process, which is read once, has a ticket."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tensord._bundle import Bundle
 from tensord._client import Client, connect
 from tensord._errors import NotFound, Unavailable
 from tensord._image import Image
+from tensord._picklers import pickling_for_a_worker
 
 # How long the tickets of a process that has ended last, from its end or from the last claim of one of them.
 TTL = 60.0
@@ -61,12 +62,16 @@ def rebuild_bundle(tensors: dict[str, _core.Tensor], meta: dict[str, str], revis
     return _bundle.from_native(_core.Bundle(tensors, meta, revision))
 
 
+def _by_tensors(bundle: Bundle) -> Reduced:
+    # Tied weights become one object, which pickle and deepcopy copy once.
+    first: dict[object, _core.Tensor] = {}
+    tensors = {k: first.setdefault((t.data_ptr(), t.dtype, t.shape, t.strides, t.image), t) for k, t in bundle.items()}
+    return rebuild_bundle, (tensors, bundle.meta, bundle.revision)
+
+
 def _by_bytes(value: _core.Tensor | Bundle) -> Reduced:
     if isinstance(value, Bundle):
-        # Tied weights become one object, which pickle and deepcopy copy once.
-        first: dict[object, _core.Tensor] = {}
-        tensors = {key: first.setdefault((t.data_ptr(), t.dtype, t.shape, t.strides), t) for key, t in value.items()}
-        return rebuild_bundle, (tensors, value.meta, value.revision)
+        return _by_tensors(value)
     arguments = (value.tobytes(), value.shape, value.dtype, value.meta, value.revision)
     if (image := value.image) is None:
         return rebuild_tensor, arguments
@@ -75,12 +80,19 @@ def _by_bytes(value: _core.Tensor | Bundle) -> Reduced:
 
 
 def _by_ticket(value: _core.Tensor | Bundle) -> Reduced:
+    # One ticket is one client's, and would have copies of the others' tensors.
+    if isinstance(value, Bundle) and _core.writable_through_several_clients(value._native):
+        return _by_tensors(value)
     ticket = make_ticket(value)
     return _by_bytes(value) if ticket is None else (claim_ticket, ticket)
+
+
+def _for_any_pickler(value: _core.Tensor | Bundle) -> Reduced:
+    return _by_ticket(value) if pickling_for_a_worker() else _by_bytes(value)
 
 
 def register() -> None:
     kind: type[Any]
     for kind in (_core.Tensor, Bundle):
-        copyreg.pickle(kind, _by_bytes)
+        copyreg.pickle(kind, _for_any_pickler)
         ForkingPickler.register(kind, _by_ticket)

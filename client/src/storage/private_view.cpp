@@ -40,6 +40,10 @@ StorageRef private_storage(const StorageRef& buffer, ByteRange range, bool may_c
   try {
     if (buffer->memory() == Memory::shm) return map_privately(buffer, range);
   } catch (const Error& error) {
+    if (error.code() == Code::out_of_memory) {
+      fail(Code::out_of_memory, error.what(), "; each export of a read-only tensor to torch or DLPack is a mapping of ",
+           "its own, so keep one and use it again, or export a whole bundle at once");
+    }
     if (error.code() != Code::unavailable) throw;
   }
   if (!may_copy) fail(Code::unsupported, "this read-only memory can be exported safely only as a copy");
