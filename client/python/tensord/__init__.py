@@ -7,7 +7,9 @@ import those libraries, so they load on first use.
 import importlib
 from typing import TYPE_CHECKING
 
-from tensord import _core, _pickling
+# The extension module calls into some of these. They load now, because a process that has changed its user, its root or
+# its installation may not be able to read them later.
+from tensord import _channel_waits, _core, _foreign, _pickling, _torch_pickling  # noqa: F401
 from tensord._bundle import Bundle
 from tensord._client import Client, connect
 from tensord._core import Guard, Message, Receiver, Sender, Tensor

@@ -6,7 +6,6 @@ cancelled has done nothing.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import itertools
 import math
@@ -16,7 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tensord import _core
 from tensord._errors import Closed, Error, InvalidArgument, Timeout
 
+# asyncio is imported where it is used: it brings ssl, which a program that uses gevent must patch first.
 if TYPE_CHECKING:
+    import asyncio
     from collections.abc import Callable
 
     from tensord._core import Message, Receiver, Sender
@@ -65,6 +66,8 @@ class _Line:
 
     async def in_turn(self, attempt: Callable[[], Result | None], deadline: float, awaited: str) -> Result:
         """After all earlier calls, tries until the attempt gives neither None nor Timeout."""
+        import asyncio
+
         turn = object()
         self._turns[turn] = None
         reason = f"timed out on channel {self._end.channel!r}, waiting for {awaited}"
@@ -152,6 +155,8 @@ _lines: dict[Sender | Receiver, _Line] = {}
 
 
 def _line_of(end: Sender | Receiver) -> _Line:
+    import asyncio
+
     loop = asyncio.get_running_loop()
     line = _lines.get(end)
     if line is None or line.loop.is_closed():
