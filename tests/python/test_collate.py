@@ -10,6 +10,7 @@ import torch
 from model_support import in_daemon
 from support import PATIENCE, Daemon, eventually, used_bytes
 from torch.utils.data import DataLoader, default_collate
+from torchvision import tv_tensors
 
 import tensord
 from tensord import _collate
@@ -90,6 +91,33 @@ def test_batches_equal_the_default_ones_and_arrive_in_pool_memory(client, start,
 
     batches[0]["image"].zero_()
     assert torch.equal(batches[1]["image"][0], image(4))
+
+
+class Tagged(torch.Tensor):
+    """Its tag follows it through stacking."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function is torch.stack:
+            result.tag = args[0][0].tag
+        return result
+
+
+def test_a_subclass_decides_what_its_batch_is(client):
+    def sample(index):
+        parts = [part.as_subclass(Tagged) for part in (image(index), torch.tensor(index), torch.empty(0))]
+        for part in parts:
+            part.tag = "metres"
+        return [*parts, tv_tensors.Image(image(index)), torch.nn.Parameter(image(index), requires_grad=False)]
+
+    samples = Samples(4, sample)
+    batch = first_batch(load(samples, workers=1))
+    expected = default_collate([sample(index) for index in range(4)])
+    assert [type(part) for part in batch] == [type(part) for part in expected]
+    assert [part.tolist() for part in batch] == [part.tolist() for part in expected]
+    assert (type(batch[0]), batch[0].tag) == (Tagged, "metres")
+    assert in_daemon(batch[0], batch[3], batch[4])
 
 
 def test_outside_a_worker_it_is_default_collate_and_needs_no_daemon(monkeypatch, tmp_path):

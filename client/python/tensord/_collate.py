@@ -45,6 +45,9 @@ class _Stacked(torch.Tensor):
         return self.clone()
 
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter, _Stacked)
+
+
 def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if data:
@@ -82,16 +85,34 @@ def _is_dense_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def _in_pool(nbytes: int) -> Tensor:
+    return _client_of(os.getpid()).empty(nbytes, "uint8", timeout=_WAIT_FOR_ROOM)
+
+
+def _stack_subclass(samples: Sequence[torch.Tensor]) -> Any:
+    """The subclass decides what the batch is. Only then do its bytes move, and its storage travels as a ticket."""
+    batch = torch.stack(tuple(samples))
+    if type(batch).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or batch.requires_grad:
+        return batch
+    with torch._C.DisableTorchFunctionSubclass():
+        if batch.numel():
+            moved = _in_pool(batch.nbytes).torch().view(batch.dtype).view(batch.shape)
+            batch.data = moved.copy_(batch)
+    return batch
+
+
 def _stack(samples: Sequence[torch.Tensor], *, collate_fn_map: Any) -> Any:
     first = samples[0]
     if not _is_dense_on_host(first):
         return torch_collate.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
+    if any(isinstance(sample, torch.Tensor) and type(sample) not in _PLAIN for sample in samples):
+        return _stack_subclass(samples)
     dtype = functools.reduce(torch.promote_types, {getattr(sample, "dtype", first.dtype) for sample in samples})
     shape = (len(samples), *first.shape)
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes <= _LARGEST_IN_MESSAGE:
         return torch.stack(tuple(samples)).as_subclass(_Stacked)
-    pooled = _client_of(os.getpid()).empty(nbytes, "uint8", timeout=_WAIT_FOR_ROOM)
+    pooled = _in_pool(nbytes)
     out = pooled.torch().view(dtype).view(shape)
     torch.stack(tuple(samples), out=out)
     stacked: Any = out.as_subclass(_Stacked)
@@ -108,7 +129,7 @@ def _in_message(collate_kind: Callable[..., Any], samples: Sequence[Any], *, col
 def collate(batch: Sequence[Any]) -> Any:
     """A `collate_fn` that gives what `default_collate` gives, and in a worker stacks straight into pool memory.
 
-    Batches arrive as plain torch tensors, without a copy and without /dev/shm. Workers find the daemon as `connect()`
+    Batches arrive as torch's own tensors, without a copy and without /dev/shm. Workers find the daemon as `connect()`
     does.
     """
     if get_worker_info() is None:
