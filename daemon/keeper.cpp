@@ -17,6 +17,7 @@
 
 #include "base/text.hpp"
 #include "daemon/log.hpp"
+#include "daemon/watchdog.hpp"
 #include "wire/socket.hpp"
 
 // NOLINTBEGIN(concurrency-mt-unsafe): the keeper has one thread.
@@ -26,9 +27,8 @@ namespace {
 constexpr int kFirstInherited = 3;
 // A daemon that has served for this long has recovered.
 constexpr Nanos kSettled = 10 * kSecond;
-// More than a client's attempts at one call, so that a request which crashes the daemon fails before everything does.
-constexpr unsigned kMostCrashes = 25;
 constexpr Nanos kPausePerCrash = 10 * kMillisecond;
+constexpr Nanos kLongestPause = kSecond;
 constexpr Nanos kPauseAfterRefusal = 5 * kSecond;
 
 // The rest of the line that starts with `key`.
@@ -54,8 +54,8 @@ Fd catch_signals() {
 
 class Keeper {
  public:
-  Keeper(std::string program, char** arguments, int listener, Fd config, const Supervisor& above)
-      : path_(std::move(program)), arguments_(arguments), listener_(listener), above_(above) {
+  Keeper(std::string program, char** arguments, int listener, Fd config, Nanos watchdog, const Supervisor& above)
+      : path_(std::move(program)), arguments_(arguments), listener_(listener), silence_(watchdog), above_(above) {
     if (config) store_[{static_cast<char>(Kept::config)}] = std::move(config);
   }
 
@@ -63,12 +63,16 @@ class Keeper {
     while (!exit_status_) {
       if (daemon_ == 0 && monotonic_now() >= next_start_) try_to_start();
       std::array<pollfd, 2> ready{{{.fd = channel_.get(), .events = POLLIN}, {.fd = signals_.get(), .events = POLLIN}}};
-      const timespec pause = to_timespec(time_until(next_start_, monotonic_now()));
-      ::ppoll(ready.data(), ready.size(), daemon_ == 0 ? &pause : nullptr, nullptr);
+      const Nanos next = std::min(daemon_ == 0 ? next_start_ : watchdog_.next_tick(), next_beat_);
+      const timespec pause = to_timespec(time_until(next, monotonic_now()));
+      ::ppoll(ready.data(), ready.size(), next != kNever ? &pause : nullptr, nullptr);
       if (ready[0].revents != 0) take_message();
       if (signalfd_siginfo signal{}; ready[1].revents != 0 && ::read(signals_.get(), &signal, sizeof signal) > 0) {
         on_signal(static_cast<int>(signal.ssi_signo));
       }
+      const Nanos now = monotonic_now();
+      if (daemon_ != 0 && watchdog_.barks(now)) on_silence();
+      if (now >= next_beat_) beat(now);
     }
     return *exit_status_;
   }
@@ -97,6 +101,25 @@ class Keeper {
     if (child == 0) become_daemon(keeper, daemon_end.get());
     daemon_ = child;
     ready_since_ = kNever;
+    aborted_ = false;
+    // The first has nothing to lose, and its successor would be no quicker.
+    watchdog_.allow(has_served_ ? time_to_start_ : kNever, monotonic_now());
+  }
+
+  // A watchdog above would end the keeper, and the contents with it. So it watches only the keeper.
+  void beat(Nanos now) {
+    above_.tell("WATCHDOG=1");
+    next_beat_ = later_by(now, above_.heartbeat());
+  }
+
+  // SIGABRT first, which leaves a core file and marks the request that the daemon was stuck in.
+  void on_silence() {
+    if (std::exchange(aborted_, true)) return static_cast<void>(::kill(daemon_, SIGKILL));
+    ::kill(daemon_, SIGABRT);
+    ::kill(daemon_, SIGCONT);
+    // It may only have much to take over.
+    if (ready_since_ == kNever) time_to_start_ = later_by(time_to_start_, time_to_start_);
+    log::at(log::Level::error, "the daemon has stopped answering; ending it");
   }
 
   [[noreturn]] void become_daemon(pid_t keeper, int channel) const {
@@ -125,7 +148,9 @@ class Keeper {
       ::setenv(kKeeperVariable, cat(names_place).c_str(), 1);
       ::setenv("LISTEN_FDS", cat(place - kFirstInherited).c_str(), 1);
       ::setenv("LISTEN_PID", cat(::getpid()).c_str(), 1);
-      if (above_.heartbeat() != kNever) ::setenv("WATCHDOG_PID", cat(::getpid()).c_str(), 1);
+      ::setenv("WATCHDOG_PID", cat(::getpid()).c_str(), 1);
+      ::unsetenv("WATCHDOG_USEC");
+      if (silence_ != kNever) ::setenv("WATCHDOG_USEC", cat(silence_ / kMicrosecond).c_str(), 1);
       sigset_t none;
       ::sigemptyset(&none);
       ::sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -147,13 +172,15 @@ class Keeper {
     if (value_in(message, "FDSTOREREMOVE")) {
       store_.erase(name);
     } else if (!value_in(message, "FDSTORE")) {
-      above_.tell(std::string(message));
+      if (!value_in(message, "WATCHDOG")) above_.tell(std::string(message));
       if (value_in(message, "READY")) on_ready();
     } else if (received.descriptors && !received.descriptors->empty()) {
       store_[name] = std::move(received.descriptors->front());
     } else {
       log::warning("the keeper is out of descriptors, so a restart would lose something; raise ulimit -n");
     }
+    // Any message will do, since a heartbeat may be far back in the queue.
+    if (ready_since_ != kNever && !aborted_) watchdog_.allow(silence_, monotonic_now());
     return true;
   }
 
@@ -196,7 +223,8 @@ class Keeper {
 
   void on_death(int signal, int status) {
     const bool served = ready_since_ != kNever;
-    const bool on_purpose = signal == SIGUSR2 || signal == SIGTERM || signal == SIGINT || (signal == SIGKILL && served);
+    const bool on_purpose =
+        signal == SIGUSR2 || signal == SIGTERM || signal == SIGINT || (signal == SIGKILL && served && !aborted_);
     if (stopping_ || (signal == 0 && (status == 0 || !has_served_))) {
       exit_status_ = signal == 0 || on_purpose ? status : 128 + signal;
       return;
@@ -213,13 +241,9 @@ class Keeper {
     }
 
     if (served && (on_purpose || now - ready_since_ >= kSettled)) crashes_ = 0;
-    if (!on_purpose && ++crashes_ == kMostCrashes) {
-      log::at(log::Level::error, "the daemon has crashed ", kMostCrashes,
-              " times in a row; giving up, and its contents with it");
-      exit_status_ = 1;
-      return;
-    }
-    if (crashes_ > 1) next_start_ += crashes_ * kPausePerCrash;
+    // It never gives up, which would destroy the contents.
+    if (!on_purpose) ++crashes_;
+    if (crashes_ > 1) next_start_ += std::min(crashes_ * kPausePerCrash, kLongestPause);
     if (signal == SIGUSR2) return log::info("starting ", quote(path_), " in the daemon's place");
     log::at(log::Level::error, "the daemon has died ",
             signal != 0 ? cat("of signal ", signal) : cat("with status ", status), "; starting it again");
@@ -228,6 +252,7 @@ class Keeper {
   const std::string path_;
   char** const arguments_;
   const int listener_;
+  const Nanos silence_;
   const Supervisor& above_;
   const Fd signals_ = catch_signals();
   std::map<std::string, Fd> store_;
@@ -246,6 +271,11 @@ class Keeper {
   unsigned crashes_ = 0;
   Nanos next_start_ = 0;
   std::optional<int> exit_status_;
+
+  Watchdog watchdog_;
+  Nanos time_to_start_ = later_by(silence_, silence_);
+  bool aborted_ = false;
+  Nanos next_beat_ = above_.heartbeat() == kNever ? kNever : 0;
 };
 
 }  // namespace
@@ -256,10 +286,11 @@ std::string own_program() {
   return std::filesystem::absolute(reinterpret_cast<const char*>(::getauxval(AT_EXECFN)), ignored);  // NOLINT(*-to-ptr)
 }
 
-int keep_daemon(const std::string& program, char** arguments, int listener, Fd config, const Supervisor& above) {
+int keep_daemon(const std::string& program, char** arguments, int listener, Fd config, Nanos watchdog,
+                const Supervisor& above) {
   raise_descriptor_limit();
   ::prctl(PR_SET_NAME, "tensord-keeper");
-  return Keeper(program, arguments, listener, std::move(config), above).run();
+  return Keeper(program, arguments, listener, std::move(config), watchdog, above).run();
 }
 
 }  // namespace tensord::daemon

@@ -28,7 +28,16 @@ struct Arguments {
   bool no_keeper = false;
   bool on_demand = false;
   Nanos idle_exit = kNever;
+  Nanos watchdog = 30 * kSecond;
 };
+
+Nanos parse_watchdog(const std::string& word) {
+  const Nanos silence = parse_time_option("--watchdog", word, true).count();
+  // A daemon that only waits for a core is silent for about that long.
+  if (silence != 0 && silence < 100 * kMillisecond)
+    throw CLI::ValidationError("--watchdog", "it must be at least 100ms, or 0 for none");
+  return silence == 0 ? kNever : silence;
+}
 
 std::string choose_socket(const Arguments& arguments, const Config& config) {
   for (const std::string& path : {arguments.socket, config.socket, wire::socket_from_environment()}) {
@@ -87,7 +96,8 @@ int run(const Arguments& arguments, char** command) {
     if (!supervisor.has_store()) remove_posix_segments(identity);
   });
   if (!supervisor.has_store() && !arguments.no_keeper) {
-    return keep_daemon(program, command, listener.fd(), arguments.config.empty() ? Fd() : copy_of(config), supervisor);
+    return keep_daemon(program, command, listener.fd(), arguments.config.empty() ? Fd() : copy_of(config),
+                       arguments.watchdog, supervisor);
   }
   // The keeper may have started it by way of a descriptor.
   ::prctl(PR_SET_NAME, "tensord");
@@ -117,6 +127,10 @@ int main(int argc, char** argv) {
            arguments.idle_exit = tensord::parse_time_option("--idle-exit", word, false).count();
          },
          "Exit after this long without a client, a name or a ticket")
+      ->type_name("SECONDS");
+  app.add_option_function<std::string>(
+         "--watchdog", [&](const std::string& word) { arguments.watchdog = tensord::daemon::parse_watchdog(word); },
+         "Have the keeper replace a daemon that is silent for this long (default: 30; 0 for never)")
       ->type_name("SECONDS");
   app.add_flag("--no-keeper", arguments.no_keeper, "Run as one process, whose death outside systemd loses everything");
   // Between the client library and the daemon, and not for users.

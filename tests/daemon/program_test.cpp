@@ -54,7 +54,8 @@ TEST(Program, ChecksAConfigWithoutServing) {
 
 TEST(Program, ExitsWith2OnWrongUsage) {
   const TempDir folder;
-  for (const char* argument : {"--nonsense", "stray", "--config", "--idle-exit=0", "--idle-exit=soon"}) {
+  for (const char* argument :
+       {"--nonsense", "stray", "--config", "--idle-exit=0", "--idle-exit=soon", "--watchdog=1ms", "--watchdog=-1"}) {
     const Outcome outcome = run_daemon(folder / "socket", {argument});
     EXPECT_EQ(outcome.status, 2) << argument;
     EXPECT_TRUE(contains(outcome.err, "see tensord --help"));
@@ -127,7 +128,7 @@ TEST(Program, ExitsWhenIdleIfAskedTo) {
 }
 
 TEST(Program, GivesPooledMemoryBackByItselfAndThenSetsNoTimer) {
-  Daemon daemon(cat("linger = '10ms'\n", kPosixPool));
+  Daemon daemon(cat("linger = '10ms'\n", kPosixPool), {}, {"--watchdog=0"});
   RawClient client(daemon);
   const wire::Grant held = client.allocate(2 * kMiB);
   const wire::Grant released = client.allocate(4 * kMiB);

@@ -106,21 +106,14 @@ TEST_F(Keeper, KeepsEverythingWhileTheJournalIsOfANewerFormat) {
   EXPECT_NE(client.status().pid, daemon);
 }
 
-TEST_F(Keeper, StopsACrashLoop) {
-  const Tensor mapped = client.get("name").tensor();
-  int crashes = 0;
-  const auto crash_until_it_gives_up = [&] {
-    for (pid_t last = 0; crashes < 100;) {
-      const pid_t daemon = client.status().pid;
-      if (std::exchange(last, daemon) != daemon) crashes += ::kill(daemon, SIGABRT) + 1;
-    }
-  };
-  EXPECT_ERROR(unavailable, "", crash_until_it_gives_up());
-  EXPECT_EQ(crashes, 25);
-  EXPECT_EQ(keeper().wait(), 1);
-  EXPECT_TRUE(contains(log(), "crashed 25 times in a row"));
-  EXPECT_TRUE(is_filled(mapped, 'n'));
-  EXPECT_FALSE(fs::exists(folder / "socket"));
+TEST_F(Keeper, KeepsEverythingThroughACrashLoop) {
+  constexpr int kCrashes = 26;
+  for (int crashes = 0; crashes < kCrashes; ++crashes) {
+    const pid_t daemon = client.status().pid;
+    ::kill(daemon, SIGABRT);
+    ASSERT_TRUE(eventually([&] { return ::kill(daemon, 0) != 0; }));
+  }
+  expect_contents();
 }
 
 TEST_F(Keeper, ForwardsAnInterruptEvenToAStoppedDaemon) {

@@ -55,6 +55,8 @@ class Daemon {
   // Returns once the one after a crash() or an upgrade serves.
   void await_successor_of(pid_t before) const;
   void restart();
+  // For deaths that the test brings about in another way.
+  void allow_deaths(std::size_t count) { crashes_ += count; }
 
   // A full stop: SIGKILL for the keeper too. start() brings up a new one on the same socket.
   void kill();
