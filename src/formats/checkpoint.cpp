@@ -49,6 +49,7 @@ Checkpoint::Checkpoint(const std::string& path) {
   std::error_code nameless;  // As a memfd below /proc/self/fd is.
   real_path_ = fs::canonical(entry.path(), nameless);
   if (nameless) real_path_ = path_;
+  from_folder_ = fs::is_directory(path, nameless);
 
   StampHash hash;
   switch (recognize(entry)) {
@@ -64,6 +65,11 @@ Checkpoint::Checkpoint(const std::string& path) {
   }
   for (const Source& source : sources_) hash.add(source.stamp);
   fingerprint_ = hash.text();
+}
+
+bool Checkpoint::is_in_place_of(const std::string& path, const std::string& real_path) const {
+  if (path == path_ || real_path == real_path_) return true;
+  return from_folder_ && (path == other_form_of(path_) || real_path == other_form_of(real_path_));
 }
 
 void Checkpoint::add_file(const InputFile& file, FileHeader header) {

@@ -40,6 +40,9 @@ class Checkpoint {
   [[nodiscard]] const std::string& path() const { return path_; }
   // The same with symbolic links resolved.
   [[nodiscard]] const std::string& real_path() const { return real_path_; }
+  // Whether an earlier checkpoint with these two paths lay in the same place. A folder's model stays in its place when
+  // it is saved again with or without shards.
+  [[nodiscard]] bool is_in_place_of(const std::string& path, const std::string& real_path) const;
   // Equal for these same files, unchanged, by whatever path or mount they are reached.
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
 
@@ -70,6 +73,7 @@ class Checkpoint {
   void add_shards(const InputFile& index_file);
 
   bool is_bundle_ = true;
+  bool from_folder_ = false;
   std::vector<StoredTensor> tensors_;
   std::vector<Source> sources_;
   std::map<std::string, std::string> meta_;

@@ -12,6 +12,8 @@ namespace tensord::formats {
 
 // The limit that safetensors sets for a header. It serves for an index too.
 inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;
+// Values in a header or an index that describe no tensor, such as metadata. Millions fit in the limit above.
+inline constexpr std::size_t kMaxOtherValues = 262'144;
 
 struct JsonValue {
   // `count` is an integer from 0 to 2^64 - 1, and `number` any other.

@@ -8,6 +8,7 @@
 
 #include "formats/file_names.hpp"
 #include "formats/input_file.hpp"
+#include "formats/shard_index.hpp"
 
 namespace tensord::formats {
 namespace {
@@ -17,8 +18,12 @@ using Names = std::vector<std::string>;
 
 constexpr std::string_view kFileEnding = ".safetensors";
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
+constexpr std::string_view kIndexSuffix = kIndexEnding.substr(kFileEnding.size());
 // What transformers and diffusers call their weights. Variants beside them have longer names.
 constexpr std::array<std::string_view, 2> kUsualStems{"model", "diffusion_pytorch_model"};
+constexpr std::array<std::string_view, 4> kTorchWeights{"pytorch_model.bin", "pytorch_model.bin.index.json",
+                                                        "diffusion_pytorch_model.bin",
+                                                        "diffusion_pytorch_model.bin.index.json"};
 
 // Hidden files are left out: macOS copies "._model.safetensors" along with the real one.
 Names list_folder(const fs::path& folder) {
@@ -57,12 +62,74 @@ bool is_one_of_several_shards(std::string_view name) {
   return total.starts_with('0') && total.substr(std::min(total.find_first_not_of('0'), total.size())) != "1";
 }
 
+Names usual_among(Names names, std::string_view ending) {
+  std::erase_if(names, [&](std::string_view name) {
+    return std::ranges::none_of(kUsualStems, [&](std::string_view stem) { return name == cat(stem, ending); });
+  });
+  return names;
+}
+
 std::optional<std::string> choose(const Names& candidates, std::string_view ending) {
   if (candidates.size() == 1 && !is_one_of_several_shards(candidates[0])) return candidates[0];
-  for (const std::string_view stem : kUsualStems) {
-    if (std::string usual = cat(stem, ending); std::ranges::binary_search(candidates, usual)) return usual;
+  const Names usual = usual_among(candidates, ending);
+  return usual.size() == 1 ? std::optional(usual[0]) : std::nullopt;
+}
+
+std::uint64_t saved_at(const fs::path& file) { return InputFile(file).stamp().modified_ns; }
+
+// Saving into a folder again leaves files of the save before. A copy can give files any times, so these never choose
+// alone: they must also show one of the two histories that transformers and diffusers leave.
+std::string saved_last(const fs::path& folder, const std::string& index_name, const std::string& single) {
+  const InputFile index_file(folder / index_name);
+  const ShardIndex index = list_shards(index_file);
+  if (std::ranges::count(index.shard_paths, (folder / single).native()) != 0) return index_name;
+
+  const std::uint64_t single_time = saved_at(folder / single);
+  const auto is_later = [&](const std::string& path) { return saved_at(path) > single_time; };
+  // Saving one file deletes the shards and leaves their index. Saving shards leaves the one file.
+  if (index.missing.size() == index.shard_paths.size() && !is_later(index_file.path())) return single;
+  if (index.missing.empty() && index_name == other_form_of(single) && is_later(index_file.path()) &&
+      std::ranges::all_of(index.shard_paths, is_later))
+    return index_name;
+  fail_load(Code::invalid_argument, folder.native(), "the folder is ambiguous: it has both ", quote(single), " and ",
+            quote(index_name), ", and either may be left from an earlier save; delete the stale one, or give the path ",
+            "of the other");
+}
+
+// The index is written last, so a save or a download that was cut short leaves only shards.
+void require_no_later_shards(const fs::path& folder, const std::string& single, const Names& files) {
+  const std::string start = single.substr(0, single.size() - kFileEnding.size()) + "-";
+  for (const std::string& name : files) {
+    if (!name.starts_with(start) || !is_one_of_several_shards(name)) continue;
+    // A variant's shard, such as "model-00001-of-00002.fp16.safetensors".
+    if (name.find('.', start.size()) != name.size() - kFileEnding.size()) continue;
+    if (saved_at(folder / name) <= saved_at(folder / single)) continue;
+    fail_load(Code::invalid_argument, folder.native(), "the folder is ambiguous: the shard ", quote(name),
+              " is newer than ", quote(single), " but has no index; save the model again, or give the file's path");
   }
-  return std::nullopt;
+}
+
+// `chosen`, unless the folder also has the model in the other form, as shards or as one file.
+std::string among_both_forms(const fs::path& folder, const std::string& chosen, const Names& files) {
+  if (!has_ending(chosen, kIndexEnding)) {
+    require_no_later_shards(folder, chosen, files);
+    return chosen;
+  }
+  const std::string single = other_form_of(chosen);
+  if (std::ranges::binary_search(files, single)) return saved_last(folder, chosen, single);
+  const Names usual = usual_among(files, kFileEnding);
+  return usual.empty() ? chosen : saved_last(folder, chosen, usual[0]);
+}
+
+// Beside weights in torch's own format, a file of another name may be only an adapter, a head or a variant.
+void require_no_other_model(const std::string& folder, const std::string& chosen, const Names& names) {
+  const std::string stem = chosen.substr(0, chosen.rfind(kFileEnding));
+  if (stem == "pytorch_model" || std::ranges::count(kUsualStems, stem) != 0) return;
+  for (const std::string_view other : kTorchWeights) {
+    if (!std::ranges::binary_search(names, other)) continue;
+    fail_load(Code::invalid_argument, folder, "the folder is ambiguous: the model seems to be ", quote(other),
+              ", which is not safetensors; convert that, or give the path of ", quote(chosen), " if you mean it");
+  }
 }
 
 // In a Hugging Face cache, a model's folder has the files of each revision below snapshots/.
@@ -102,8 +169,10 @@ std::string find_entry_file(const std::string& folder) {
     if (const auto snapshot = current_snapshot(folder)) return find_entry_file(*snapshot);
     fail_no_weights(folder, names);
   }
-  if (const auto name = choose(candidates, indexes.empty() ? kFileEnding : kIndexEnding))
-    return fs::path(folder) / *name;
+  if (const auto name = choose(candidates, indexes.empty() ? kFileEnding : kIndexEnding)) {
+    require_no_other_model(folder, *name, names);
+    return fs::path(folder) / among_both_forms(folder, *name, ending_in(names, kFileEnding));
+  }
 
   std::erase_if(candidates, is_one_of_several_shards);
   // The index of a variant, such as "model.safetensors.index.fp16.json".
@@ -117,6 +186,11 @@ std::string find_entry_file(const std::string& folder) {
   }
   fail_load(Code::invalid_argument, folder, "it is not clear which file is the model; give one of ",
             listed(candidates));
+}
+
+std::string other_form_of(const std::string& entry_file) {
+  return has_ending(entry_file, kIndexEnding) ? entry_file.substr(0, entry_file.size() - kIndexSuffix.size())
+                                              : cat(entry_file, kIndexSuffix);
 }
 
 }  // namespace tensord::formats

@@ -94,7 +94,15 @@ class HeaderReader {
       entry_->dtype = dtype_in(value);
     } else if (path[1] == "shape" || path[1] == "data_offsets") {
       visit_list(path, value);
+    } else {
+      count_other_value();
     }
+  }
+
+  void count_other_value() {
+    if (++other_values_ <= kMaxOtherValues) return;
+    file_.reject("its header has more than ", kMaxOtherValues, " entries of ", kMetaKey,
+                 " and unknown fields; save it again with fewer");
   }
 
   void visit_meta(JsonPath path, const JsonValue& value) {
@@ -103,6 +111,7 @@ class HeaderReader {
       return;
     }
     if (value.kind != Kind::string) file_.reject("the value of ", quote(path[1]), " in ", kMetaKey, " is not a string");
+    count_other_value();
     header_.meta.emplace(path[1], value.text);
   }
 
@@ -200,6 +209,7 @@ class HeaderReader {
   std::optional<Entry> entry_;
   std::vector<StoredTensor> listed_;
   std::vector<ByteRange> ranges_;
+  std::size_t other_values_ = 0;
 };
 
 // The largest power of two that divides `bytes`, up to kSafetensorsAlignment.
@@ -252,6 +262,7 @@ void add_member(const OutputFile& file, std::string& members, std::string_view k
 }
 
 std::string meta_json(const OutputFile& file, const std::map<std::string, std::string>& meta) {
+  if (meta.size() > kMaxOtherValues) file.reject("its meta has more than ", kMaxOtherValues, " entries");
   std::string members;
   for (const auto& [key, value] : meta) {
     if (!is_utf8(value)) file.reject("the value of ", quote(key), " in its meta is not UTF-8");

@@ -15,14 +15,21 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = JsonValue::Kind;
 
+constexpr std::size_t kMaxListings = 2'097'152;
+
 std::vector<ShardIndex::Listing> read_listings(const InputFile& file) {
   if (file.size() > kMaxJsonBytes) {
     file.reject("it is JSON of ", format_bytes(file.size()), ", above the limit of 100 MB for an index");
   }
   std::vector<ShardIndex::Listing> listings;
   bool has_map = false;
+  std::size_t other_values = 0;
   walk_json(file, "it", decode_json_text(file.read(0, file.size())), [&](JsonPath path, const JsonValue& value) {
-    if (path.empty() || path[0] != "weight_map") return;
+    if (path.empty()) return;
+    if (path[0] != "weight_map") {
+      if (++other_values <= kMaxOtherValues) return;
+      file.reject("it has more than ", kMaxOtherValues, " values beside its weight_map; remove them");
+    }
     if (path.size() == 1) {
       if (value.kind != Kind::object) file.reject("its weight_map is not an object");
       has_map = true;
@@ -31,6 +38,8 @@ std::vector<ShardIndex::Listing> read_listings(const InputFile& file) {
     if (value.kind != Kind::string || value.text.empty()) {
       file.reject("its weight_map gives no file name for tensor ", quote(path[1]));
     }
+    if (listings.size() == kMaxListings)
+      file.reject("it lists more than ", kMaxListings, " tensors; load its shards under several names");
     listings.push_back({path[1], std::string(value.text)});
   });
   if (!has_map) {
@@ -72,7 +81,7 @@ fs::path folder_of_shards(const fs::path& index, const std::set<std::string>& na
 
 }  // namespace
 
-ShardIndex read_shard_index(const InputFile& file) {
+ShardIndex list_shards(const InputFile& file) {
   ShardIndex index{read_listings(file)};
   std::set<std::string_view> spellings;
   std::set<std::string> names;
@@ -81,13 +90,18 @@ ShardIndex read_shard_index(const InputFile& file) {
   }
 
   const fs::path folder = folder_of_shards(file.path(), names);
-  std::vector<std::string_view> missing;
   for (const std::string& name : names) {
-    if (is_missing(index.shard_paths.emplace_back(folder / name))) missing.push_back(name);
+    if (is_missing(index.shard_paths.emplace_back(folder / name))) index.missing.push_back(name);
   }
-  if (!missing.empty()) {
-    fail_load(Code::not_found, file.path(), "its shard ", quote(missing[0]), " is missing (", missing.size(), " of ",
-              names.size(), " in all); download every shard into the index's folder");
+  return index;
+}
+
+ShardIndex read_shard_index(const InputFile& file) {
+  ShardIndex index = list_shards(file);
+  if (!index.missing.empty()) {
+    fail_load(Code::not_found, file.path(), "its shard ", quote(index.missing[0]), " is missing (",
+              index.missing.size(), " of ", index.shard_paths.size(),
+              " in all); download every shard into the index's folder");
   }
   return index;
 }

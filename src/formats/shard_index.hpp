@@ -15,9 +15,12 @@ struct ShardIndex {
   };
 
   std::vector<Listing> listings;
-  std::vector<std::string> shard_paths;  // In the order of their names. Each exists, if only as a link.
+  std::vector<std::string> shard_paths;  // In the order of their names.
+  std::vector<std::string> missing;      // The names of those that do not exist, even as a link.
 };
 
+ShardIndex list_shards(const InputFile& file);
+// The same, but fails if a shard is missing.
 ShardIndex read_shard_index(const InputFile& file);
 
 }  // namespace tensord::formats

@@ -163,10 +163,95 @@ TEST_F(Shards, ARelativePathOutlastsAChangeOfDirectory) {
   EXPECT_EQ(read_buffer(checkpoint), "one");
 }
 
-TEST_F(Shards, AFoldersIndexComesBeforeItsSingleFile) {
-  dir_.write("model.safetensors", safetensors_of({{"other", "x"}}));
+TEST_F(Shards, AFoldersUsualIndexComesBeforeOtherFiles) {
+  dir_.write("consolidated.safetensors", safetensors_of({{"other", "x"}}));
   dir_.write("adapter.safetensors.index.json", "{}");
   EXPECT_EQ(load(dir_.path()), all_);
+}
+
+// A folder with shards and their index, and also one file.
+class BothForms : public Shards {
+ protected:
+  BothForms() { dir_.write(kSingle, safetensors_of(single_)); }
+
+  void saved_in_order(const std::vector<std::string_view>& names) {
+    auto time = fs::file_time_type::clock::now() - std::chrono::hours(1);
+    for (const std::string_view name : names) fs::last_write_time(dir_ / name, time += std::chrono::seconds(1));
+  }
+  void expect_ambiguous() { EXPECT_ERROR(invalid_argument, "the folder is ambiguous", Checkpoint(dir_.path())); }
+
+  static constexpr std::string_view kSingle = "model.safetensors";
+  static constexpr std::string_view kFirst = "m-1.safetensors";
+  static constexpr std::string_view kSecond = "m-2.safetensors";
+  const Contents single_{{"other", "x"}};
+};
+
+TEST_F(BothForms, ShardsThatWereSavedLastAreLoaded) {
+  saved_in_order({kSingle, kFirst, kSecond, kIndex});
+  EXPECT_EQ(load(dir_.path()), all_);
+}
+
+TEST_F(BothForms, OneFileIsLoadedIfItsSaveDeletedTheShards) {
+  saved_in_order({kFirst, kSecond, kIndex, kSingle});
+  fs::remove(dir_ / kFirst);
+  expect_ambiguous();
+  fs::remove(dir_ / kSecond);
+  EXPECT_EQ(load(dir_.path()), single_);
+  saved_in_order({kSingle, kIndex});
+  expect_ambiguous();
+}
+
+TEST_F(BothForms, AnyOtherHistoryIsRefusedButEitherPathLoads) {
+  saved_in_order({kFirst, kSecond, kIndex, kSingle});
+  expect_ambiguous();
+  saved_in_order({kFirst, kSecond, kSingle, kIndex});
+  expect_ambiguous();
+  for (const std::string_view name : {kFirst, kSecond, kIndex})
+    fs::last_write_time(dir_ / name, fs::last_write_time(dir_ / kSingle));
+  expect_ambiguous();
+  EXPECT_EQ(load(dir_ / kIndex), all_);
+  EXPECT_EQ(load(dir_ / kSingle), single_);
+}
+
+TEST_F(BothForms, AnIndexMayListTheOneFile) {
+  dir_.write(kIndex, index_of({{"other", std::string(kSingle)}, {"z", std::string(kFirst)}}));
+  EXPECT_EQ(load(dir_.path()), (Contents{{"z", "one"}, {"other", "x"}}));
+}
+
+TEST_F(BothForms, AVariantsIndexDoesNotHideTheModel) {
+  saved_in_order({kSingle, kFirst, kSecond, kIndex});
+  fs::rename(dir_ / kIndex, dir_ / "model.fp16.safetensors.index.json");
+  expect_ambiguous();
+}
+
+TEST_F(BothForms, ASaveThatEndedBeforeItsIndexIsRefused) {
+  constexpr std::string_view kShard = "model-00001-of-00002.safetensors";
+  fs::remove(dir_ / kIndex);
+  fs::rename(dir_ / kFirst, dir_ / kShard);
+  saved_in_order({kSingle, kShard});
+  expect_ambiguous();
+  saved_in_order({kShard, kSingle});
+  EXPECT_EQ(load(dir_.path()), single_);
+  saved_in_order({kSingle, kShard});
+  fs::rename(dir_ / kShard, dir_ / "model-00001-of-00002.fp16.safetensors");
+  EXPECT_EQ(load(dir_.path()), single_);
+}
+
+std::string members(std::size_t count, std::string_view value) {
+  std::string text;
+  for (std::size_t number = 0; number < count; ++number)
+    text.append(number == 0 ? "\"" : ",\"").append(std::to_string(number)).append("\":").append(value);
+  return cat("{", text, "}");
+}
+
+TEST_F(Shards, WhatDescribesNoTensorHasALimit) {
+  const std::string most = members(262'144, R"("")");
+  EXPECT_EQ(Checkpoint(dir_.write("most", safetensors_of({}, most))).meta().size(), 262'144);
+  // The damage at the end is never reached.
+  const std::string more = members(262'145, R"("")") + "damage";
+  EXPECT_TRUE(refuses(safetensors_of({}, more), "more than 262144 entries"));
+  EXPECT_TRUE(refuses(safetensors(cat(R"({"w":)", more)), "more than 262144 entries"));
+  EXPECT_TRUE(refuses(cat(R"({"metadata":)", more), "more than 262144 values", kIndex));
 }
 
 TEST_F(Folder, GivesItsOnlyFileOrTheUsualOne) {
@@ -178,12 +263,20 @@ TEST_F(Folder, GivesItsOnlyFileOrTheUsualOne) {
 }
 
 TEST_F(Folder, ThatIsAmbiguousListsTheCandidates) {
+  EXPECT_ERROR(invalid_argument, "give one of 'diffusion_pytorch_model.safetensors', 'model.safetensors'",
+               chosen_from({"model.safetensors", "diffusion_pytorch_model.safetensors"}));
   EXPECT_ERROR(invalid_argument, "give one of 'a.safetensors', 'b.safetensors'",
                chosen_from({"b.safetensors", "a.safetensors", "config.json"}));
   EXPECT_ERROR(invalid_argument, "give one of 'a.safetensors.index.json', 'b.safetensors.index.json'",
                chosen_from({"a.safetensors.index.json", "b.safetensors.index.json"}));
   EXPECT_ERROR(invalid_argument, "give one of 'model.safetensors.index.fp16.json'",
                chosen_from({"model.safetensors.index.fp16.json", "model.fp16-00001-of-00002.safetensors"}));
+}
+
+TEST_F(Folder, DoesNotPassASideFileOffAsAModelOfAnotherFormat) {
+  EXPECT_ERROR(invalid_argument, "the model seems to be 'pytorch_model.bin'",
+               chosen_from({"pytorch_model.bin", "value_head.safetensors"}));
+  EXPECT_EQ(chosen_from({"pytorch_model.bin", "pytorch_model.safetensors"}), "pytorch_model.safetensors");
 }
 
 TEST_F(Folder, WithoutAWholeModelSaysWhatItHas) {

@@ -174,7 +174,7 @@ Value Client::load(std::string_view name, const std::string& path, const LoadOpt
       continue;
     }
     if (source.fingerprint == checkpoint.fingerprint()) return value;
-    const bool same_path = source.path == checkpoint.path() || source.real_path == checkpoint.real_path();
+    const bool same_path = checkpoint.is_in_place_of(source.path, source.real_path);
     // Someone has replaced what this call put. Putting it again could go back and forth without end.
     if (published && (same_path || options.reload || options.if_different == IfDifferent::replace)) return value;
     if (!same_path && options.if_different == IfDifferent::keep) return value;
