@@ -22,7 +22,9 @@ inline constexpr std::size_t kMaxNameBytes = 1024;
 inline constexpr std::size_t kMaxMetaBytes = 64 * kKiB;
 inline constexpr std::size_t kMaxAnnotationBytes = 512 * kKiB;
 inline constexpr std::size_t kMaxInlineIndexBytes = 32 * kKiB;
-inline constexpr std::size_t kMaxParts = 262144;
+inline constexpr std::size_t kMaxTensorBuffers = 262144;
+// A long index has a buffer of its own.
+inline constexpr std::size_t kMaxParts = kMaxTensorBuffers + 1;
 inline constexpr std::uint32_t kMaxSpares = 31;
 inline constexpr std::size_t kMaxRememberedReplies = 256;
 inline constexpr std::size_t kMaxBorrowed = 1024;

@@ -75,7 +75,7 @@ TEST(Limits, NamesAndValuesAreTakenUpToTheirStatedSizes) {
   EXPECT_ERROR(invalid_argument, "at most 32 KiB", desk.put("n", {{hold}, {.index = index + "i"}}));
   EXPECT_ERROR(invalid_argument, "at most 512 KiB", desk.put("n", {{hold}, {.annotations = notes + "a"}}));
   EXPECT_ERROR(invalid_argument, "buffers, not 0", desk.put("n", {}));
-  EXPECT_ERROR(invalid_argument, "buffers, not 262145", desk.put("n", {std::vector(wire::kMaxParts + 1, hold)}));
+  EXPECT_ERROR(invalid_argument, "buffers, not 262146", desk.put("n", {std::vector(wire::kMaxParts + 1, hold)}));
   EXPECT_ERROR(invalid_argument, "has no hold", desk.put("n", {{UINT64_MAX}}));
   EXPECT_EQ(desk.ask<wire::Found>(wire::Get{"n"}).revision, 2);
 }

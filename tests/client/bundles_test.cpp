@@ -101,6 +101,19 @@ TEST_F(Bundles, MayLieInMoreSegmentsThanAFrameHasDescriptors) {
   for (const auto& [key, tensor] : got) EXPECT_TRUE(is_filled(tensor, static_cast<char>(std::stoi(key))));
 }
 
+TEST_F(Bundles, MayLieInAsManyBuffersAsStated) {
+  constexpr int kMost = 262'144;
+  std::vector<Bundle::Entry> entries;
+  entries.reserve(kMost + 1);
+  for (int index = 0; index <= kMost; ++index)
+    entries.emplace_back(cat(index), count_up(client.empty({1}, DType::int32), index));
+  EXPECT_ERROR(invalid_argument, "at most 262144 buffers", client.put("value", Bundle(entries)));
+  entries.pop_back();
+  const Bundle got = round_trip(Bundle(entries)).bundle();
+  ASSERT_EQ(got.size(), kMost);
+  EXPECT_EQ(ints(got[cat(kMost - 1)]), Ints{kMost - 1});
+}
+
 TEST_F(Bundles, IndexMayBeLargerThanAFrame) {
   const Tensor base = on_heap({5000});
   const std::string stem(1000, 'k');

@@ -63,6 +63,10 @@ wire::Content Outgoing::gather() {
     if (part == parts_.size()) parts_.push_back(tensor.storage);
     append_to_index(index, key, tensor, part);
   }
+  if (parts_.size() > wire::kMaxTensorBuffers) {
+    fail(Code::invalid_argument, "a value can lie in at most ", wire::kMaxTensorBuffers,
+         " buffers; make its tensors views of fewer");
+  }
 
   wire::Content content = content_;
   content.index = wire::encode(index);
@@ -70,10 +74,6 @@ wire::Content Outgoing::gather() {
   if (content.index.size() > wire::kMaxInlineIndexBytes || parts_.empty()) {
     content.index_in_buffer = true;
     add_part(std::exchange(content.index, {}));
-  }
-  if (parts_.size() > wire::kMaxParts) {
-    fail(Code::invalid_argument, "a value can lie in at most ", wire::kMaxParts,
-         " buffers; make its tensors views of fewer");
   }
   for (const StorageRef& part : parts_) pool_storage_in(*part).wait_for_device();
   return content;
