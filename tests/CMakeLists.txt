@@ -47,7 +47,7 @@ tensord_test(channel tensord::client test_support)
 if(NOT TENSORD_SANITIZE)
   tensord_test(model test_support)
   target_compile_definitions(model_test PRIVATE
-    MODEL="${CMAKE_CURRENT_SOURCE_DIR}/model/link.pml" C_COMPILER="${CMAKE_C_COMPILER}")
+    MODELS="${CMAKE_CURRENT_SOURCE_DIR}/model" C_COMPILER="${CMAKE_C_COMPILER}")
 endif()
 tensord_test(fences tensord_client_objects test_support)
 
