@@ -85,9 +85,11 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT TENSORD_SANITIZE)
   if(TARGET tensorctl)
     add_dependencies(install_test tensorctl)
   endif()
-  # Never built: it gives clang-tidy the examples' compile commands.
+  # Never built: they give clang-tidy the compile commands of programs that the tests compile.
   add_library(example_sources OBJECT EXCLUDE_FROM_ALL ../examples/c/by_name.c ../examples/cpp/by_ticket.cpp)
   target_link_libraries(example_sources PRIVATE tensord::client)
+  add_library(compat_peers OBJECT EXCLUDE_FROM_ALL compat/peers/peer.c compat/peers/peer.cpp)
+  target_link_libraries(compat_peers PRIVATE tensord::client)
 endif()
 tensord_test(service tensord::client test_support)
 tensord_test(cli tensord::client test_support nlohmann_json::nlohmann_json)

@@ -15,7 +15,7 @@ from pathlib import Path
 import tensord
 
 PATIENCE = 60
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(tensord.__file__).parent / "bin"
 
 

@@ -14,8 +14,8 @@
  * Text      Strings are UTF-8 and end at a NUL.
  * Units     Times are seconds: TENSORD_FOREVER never ends, and a negative one does not wait. Strides and offsets are
  *           bytes.
- * Growth    Later releases add fields at the end of structs. So start every options struct from its _INIT macro,
- *           which records its size, and never allocate a record yourself. Lists hold pointers for the same reason.
+ * Growth    Later releases add functions and structs, and never change a struct. Start every options struct from its
+ *           _INIT macro, which records its size and the defaults.
  */
 #ifndef TENSORD_TENSORD_H
 #define TENSORD_TENSORD_H
@@ -101,13 +101,13 @@ enum { TENSORD_IF_DIFFERENT_ERROR = 0, TENSORD_IF_DIFFERENT_KEEP = 1, TENSORD_IF
 typedef int32_t tensord_policy;
 enum { TENSORD_POLICY_BLOCK = 0, TENSORD_POLICY_LATEST = 1 };
 
-/* One pair of a value's meta. Unlike the other structs, it never grows. */
+/* One pair of a value's meta. */
 typedef struct tensord_meta_entry {
   const char* key;
   const char* value;
 } tensord_meta_entry;
 
-/* Neither of these grows. */
+/* Plane and Image. */
 typedef struct tensord_plane {
   uint64_t offset;
   uint32_t pitch;
