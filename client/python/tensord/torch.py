@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 
-from tensord._attachment import Attachment, Weights, attach, device_of, outside_inference_mode, release_heap, tensors_of
+from tensord._attachment import Attachment, with_ordinary_tensors
 from tensord._client import Client, connect
 from tensord._collate import collate
 from tensord._errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied
-from tensord._skeleton import build_skeleton
+from tensord._loading import Reading
+from tensord._skeleton import build_and_load
+from tensord._torch_memory import release_heap
+from tensord._weights import MADE_META, Weights, device_of, state_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     import torch
+
+    from tensord._skeleton import Watch
 
 __all__ = ["collate", "load_module", "update"]
 
@@ -37,7 +43,8 @@ def load_module(
 
     If the name is missing, one process runs `build()` and publishes the result, or with `weights` reads that
     .safetensors file, index or folder, while the others wait for up to `timeout`. Otherwise `build()` supplies only the
-    architecture: its parameters get no memory and no initialisation, and it may be called more than once.
+    architecture: its parameters get no memory and no initialisation, and it may be called more than once. In every
+    process the state is then loaded by `load_state_dict(assign=True)`, so the module's hooks run.
 
     `device` is where the weights go; by default they stay where the name or `build()` has them. Parameters come with
     `requires_grad=False`. Writing to one changes only this process's view on the host, and is a fault on a GPU.
@@ -59,16 +66,25 @@ def load_module(
 
     def make() -> object:
         made.append(build_checked())
-        return tensors_of(made[-1])
+        return state_of(made[-1])
 
-    with outside_inference_mode():
-        if weights is None:
-            shared = Weights(name, client.get_or_put(name, make, device=place, timeout=timeout))
-        else:
-            shared = Weights(name, _load(client, name, weights, place, timeout))
+    def attach(module: _Module, watch: Watch) -> Attachment:
+        # Each module gets a mapping of its own, since its hooks may write to it.
+        shared = Weights(name, value)
         shared.require_on(place)
-        module = made.pop() if made else build_skeleton(build_checked, shared.not_replaced)
-        attach(module, shared, client)
+        return Attachment(module, shared, Reading(expects_files=weights is not None), client, watch)
+
+    with with_ordinary_tensors():
+        if weights is None:
+            value = client.get_or_put(name, make, MADE_META, device=place, timeout=timeout)
+        else:
+            value = _load(client, name, weights, place, timeout)
+        if made:
+            module = made.pop()
+            attachment = attach(module, contextlib.nullcontext)
+        else:
+            module, attachment = build_and_load(build_checked, attach)
+        attachment.keep(module)
     release_heap()
     return module
 
@@ -92,7 +108,8 @@ def update(module: nn.Module, timeout: float | None = 0) -> int | None:
 
     Returns that revision, or None if there is none. Publish one with `client.put(name, other.state_dict())` or
     `tensorctl put`. `module` came from `load_module` or `from_pretrained`, or contains one that did; layers that were
-    added since are left alone. A revision that does not fit raises InvalidArgument, once, and changes nothing.
+    added since are left alone. A revision that does not fit raises InvalidArgument, once, and changes nothing. So does
+    a module that cannot follow, as with a merged adapter, and there the next call tries the same revision again.
 
     No other thread may be running the module meanwhile.
     """

@@ -14,13 +14,19 @@ import torch
 import transformers
 from transformers.utils.hub import cached_file
 
-from tensord._attachment import Weights, attach, device_of, outside_inference_mode, release_heap, tensors_of
+from tensord._attachment import Attachment, with_ordinary_tensors
 from tensord._client import Client, connect
 from tensord._errors import InvalidArgument, NotFound, Unsupported
-from tensord._skeleton import meta_parameters
+from tensord._loading import Reading
+from tensord._places import places_of
+from tensord._skeleton import build_and_load
+from tensord._torch_memory import release_heap
+from tensord._weights import MADE_META, Weights, device_of, state_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
+
+    from tensord._skeleton import Watch
 
 __all__ = ["from_pretrained"]
 
@@ -81,16 +87,20 @@ def from_pretrained(
             "as in from_pretrained(AutoModelForCausalLM, 'distilbert/distilgpt2')"
         )
     place = _device_from(device, kwargs.pop("device_map", None))
-    with outside_inference_mode():
-        request = _Request(os.fspath(class_or_source), model_class, kwargs)
-        client = connect() if client is None else client
-        model = request.build_empty()
+    request = _Request(os.fspath(class_or_source), model_class, kwargs)
+    client = connect() if client is None else client
+
+    def attach(model: Any, watch: Watch) -> Attachment:
         origin = request.origin(model)
-        name = origin + _suffix(client, place) if name is None else name
-        value = _get_current(client, name, origin, request, model, place, timeout)
-        weights = Weights(name, value, functools.partial(_spellings, model.base_model_prefix))
+        chosen = origin + _suffix(client, place) if name is None else name
+        weights = Weights(chosen, _get_current(client, chosen, origin, request, model, place, timeout))
         weights.require_on(place)
-        attach(model, weights, client)
+        reading = Reading(functools.partial(_spellings, model.base_model_prefix))
+        return Attachment(model, weights, reading, client, watch)
+
+    with with_ordinary_tensors():
+        model, attachment = build_and_load(request.build, attach)
+        attachment.keep(model)
     if model.config.dtype is None:
         model.config.dtype = model.dtype
     return model
@@ -122,14 +132,14 @@ def _get_current(
     def make() -> object:
         nonlocal made
         made = True
-        tensors = tensors_of(request.load())
-        if extra := sorted(tensors.keys() - tensors_of(empty).keys()):
+        loaded = request.load()
+        if extra := sorted({place.key for place in places_of(loaded)} - {place.key for place in places_of(empty)}):
             raise Unsupported(f"loading adds {extra[0]!r} to the model that the config describes; {_OTHER_WAY}")
-        return tensors
+        return state_of(loaded)
 
     outdated = None
     while True:
-        meta = {_ORIGIN: origin, _VERSIONS: json.dumps(request.versions())}
+        meta = MADE_META | {_ORIGIN: origin, _VERSIONS: json.dumps(request.versions())}
         value = client.get_or_put(name, make, meta, newer_than=outdated, device=device, timeout=timeout)
         if made:
             release_heap()
@@ -237,17 +247,16 @@ class _Request:
             arguments["config"] = self._given_config
         return self._class.from_pretrained(self._source, dtype=self._dtype or "auto", **arguments)
 
-    def build_empty(self) -> Any:
-        """The model as load() gives it, except that its parameters have no data."""
+    def build(self) -> Any:
+        """The model as load() gives it, except for the values of its weights."""
         config = copy.deepcopy(self._config)
         config.name_or_path = self._source
         arguments = {"dtype": self._dtype or config.dtype} | self._layers | self._for_constructor
         is_auto = not hasattr(self._class, "_from_config")
-        with meta_parameters():
-            if is_auto:
-                model = self._class.from_config(config, **self._code, **arguments)
-            else:
-                model = self._class._from_config(config, **arguments)
+        if is_auto:
+            model = self._class.from_config(config, **self._code, **arguments)
+        else:
+            model = self._class._from_config(config, **arguments)
         if model.can_generate():
             # An Auto class keeps the config's overrides from the generation config, and a model class does not.
             self._set_generation_config(model, self._for_constructor if is_auto else self._overrides)

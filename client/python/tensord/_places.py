@@ -1,0 +1,95 @@
+"""Where a torch module keeps its parameters and buffers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from tensord._errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    import torch
+
+_KEYS_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One key of a module."""
+
+    key: str
+    layer: nn.Module
+    attribute: str
+    # The module's own code gets the state first, and may rename, reshape or convert what it has for this key.
+    is_intercepted: bool
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        layer, name = self.layer, self.attribute
+        if name in layer._parameters:
+            return layer._parameters[name]
+        return layer._buffers[name] if name in layer._buffers else None  # noqa: SIM401 (TorchScript's has no get)
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.attribute not in self.layer._non_persistent_buffers_set
+
+    @property
+    def is_required(self) -> bool:
+        # load_state_dict also lets a checkpoint lack the batch counter.
+        return self.is_persistent and self.attribute != "num_batches_tracked"
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def listed(items: Iterable[str]) -> str:
+    items = list(items)
+    more = f" and {len(items) - _KEYS_SHOWN} more" if len(items) > _KEYS_SHOWN else ""
+    return ", ".join(items[:_KEYS_SHOWN]) + more
+
+
+def quoted(keys: Iterable[str]) -> str:
+    return listed(map(repr, keys))
+
+
+def _overrides(layer: nn.Module, method: str) -> bool:
+    """torch.nn's own overrides, as in BatchNorm, change no tensor that is there."""
+    return not str(getattr(getattr(layer, method), "__module__", "")).startswith("torch.nn.modules.")
+
+
+def _intercepts(layer: nn.Module) -> bool:
+    return bool(layer._load_state_dict_pre_hooks) or _overrides(layer, "_load_from_state_dict")
+
+
+def runs_code_on_load(module: nn.Module) -> bool:
+    return _overrides(module, "load_state_dict") or any(
+        _intercepts(layer) or layer._load_state_dict_post_hooks or _overrides(layer, "set_extra_state")
+        for layer in module.modules()
+    )
+
+
+def places_of(module: nn.Module) -> list[Place]:
+    """With those that hold None."""
+    return list(_places_below(module, "", _overrides(module, "load_state_dict")))
+
+
+def _places_below(layer: nn.Module, path: str, is_intercepted: bool) -> Iterator[Place]:
+    is_intercepted = is_intercepted or _intercepts(layer)
+    for attribute, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+        key = joined(path, attribute)
+        if tensor is not None and nn.parameter.is_lazy(tensor):
+            raise InvalidArgument(f"{key!r} is lazy and has no shape yet; run the module once inside build()")
+        yield Place(key, layer, attribute, is_intercepted)
+    for name, child in layer._modules.items():
+        if child is not None:
+            yield from _places_below(child, joined(path, name), is_intercepted)
+
+
+def filled(places: Iterable[Place]) -> list[tuple[Place, torch.Tensor]]:
+    return [(place, tensor) for place in places if (tensor := place.tensor) is not None]

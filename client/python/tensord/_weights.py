@@ -1,0 +1,124 @@
+"""A torch module's state as a bundle, and back."""
+
+from __future__ import annotations
+
+import io
+import re
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tensord._bundle import Bundle
+from tensord._errors import InvalidArgument, Unsupported
+from tensord._places import filled, places_of
+from tensord._torch_memory import address_of, is_plain
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+
+    from torch import nn
+
+    # From a module's key to the keys that a checkpoint may have for it, best first.
+    Spellings = Callable[[str], Sequence[str]]
+
+# The meta of a revision that `state_of` made, with the number of its format.
+_MADE = "torch.module"
+MADE_META = {_MADE: "1"}
+# Ends the key of an entry that is no dense tensor, and is stored as the bytes of torch.save. No bytes mean that it
+# could not be.
+_SERIALIZED = "@torch.save"
+
+
+def state_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its state dict and its other buffers, as tensors that can be put."""
+    places = filled(places_of(module))
+    state = dict(module.state_dict())
+    saved = {address_of(value) for value in state.values() if is_plain(value)}
+    for place, tensor in places:
+        # What a hook has only renamed, its counterpart will name back.
+        if is_plain(tensor) and not (place.is_persistent and place.is_intercepted and address_of(tensor) in saved):
+            state.setdefault(place.key, tensor)
+
+    device = next((tensor.device for _, tensor in places if not tensor.is_meta), None)
+    registered = {place.key for place, _ in places}
+    tensors = {}
+    for key, value in state.items():
+        if not is_plain(value):
+            tensors[key + _SERIALIZED] = _serialized(value).to(device)
+        else:
+            tensors[key] = value if key in registered or value.is_meta else value.to(device)
+    return tensors
+
+
+def _serialized(value: object) -> torch.Tensor:
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        stream.seek(0)
+        torch.load(stream, weights_only=True)
+    except Exception:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+
+
+def as_they_are(key: str) -> Sequence[str]:
+    return (key,)
+
+
+class Weights:
+    """One revision of a name, as torch tensors: on a GPU, or in one copy-on-write mapping."""
+
+    def __init__(self, name: str, value: object) -> None:
+        if not isinstance(value, Bundle):
+            raise InvalidArgument(
+                f"the name {name!r} holds one tensor, and a module needs a dict of them; "
+                "put a state dict there, or choose another name"
+            )
+        self.name = name
+        self.bundle = value
+        self.revision = value.revision
+        self.device = torch.device(next((tensor.device for tensor in value.values()), "cpu"))
+        self.is_from_a_module = _MADE in value.meta
+        self._tensors = value.torch()
+        self.addresses = {address_of(tensor) for tensor in self._tensors.values()} - {0}
+
+    def __str__(self) -> str:
+        return f"revision {self.revision} of {self.name!r}"
+
+    def require_on(self, device: torch.device | None) -> None:
+        if device not in (None, self.device):
+            raise InvalidArgument(f"{self} is on {self.device}, not on {device}; give each device a name of its own")
+
+    def state(self, keys: Iterable[str], spellings: Spellings) -> dict[str, Any]:
+        """All that it has, and under `keys` where it spells those otherwise."""
+        state: dict[str, Any] = {}
+        for key, tensor in self._tensors.items():
+            if not key.endswith(_SERIALIZED):
+                state[key] = tensor.detach()
+            elif tensor.numel():
+                stream = io.BytesIO(tensor.cpu().numpy().data)
+                state[key.removesuffix(_SERIALIZED)] = torch.load(stream, weights_only=True)
+        found = {key: next((one for one in spellings(key) if one in state), None) for key in keys}
+        renamed = {key: state[spelled] for key, spelled in found.items() if spelled is not None}
+        taken = set(found.values())
+        return {key: value for key, value in state.items() if key not in taken} | renamed
+
+    def left_out(self) -> list[str]:
+        """The keys whose values the module that it was made of could not publish."""
+        empty = (key for key, tensor in self._tensors.items() if not tensor.numel())
+        return [key.removesuffix(_SERIALIZED) for key in empty if key.endswith(_SERIALIZED)]
+
+    def unwritten_addresses(self) -> set[int]:
+        return self.addresses - {address_of(tensor) for tensor in self._tensors.values() if tensor._version}
+
+
+def device_of(device: object) -> torch.device | None:
+    """With the GPU's number filled in."""
+    if device is None:
+        return None
+    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
+        raise InvalidArgument(f"unknown device {device!r}; use 'cpu', 'cuda' or 'cuda:N'")
+    if name != "cpu" and not torch.cuda.is_available():
+        raise Unsupported(f"the device {name!r} needs a GPU that torch can use, and torch.cuda.is_available() is false")
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
