@@ -50,6 +50,7 @@ if(NOT TENSORD_SANITIZE)
     MODELS="${CMAKE_CURRENT_SOURCE_DIR}/model" C_COMPILER="${CMAKE_C_COMPILER}")
 endif()
 tensord_test(fences tensord_client_objects test_support)
+tensord_test(loans tensord_client_objects test_support -Wl,--wrap=send)
 
 # They need devices that only the virtual machine is sure to have, and that runs the release build.
 if(NOT TENSORD_SANITIZE)

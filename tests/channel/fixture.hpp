@@ -12,6 +12,13 @@ inline Tensor numbered(const Client& client, std::int32_t number, std::int64_t e
   return count_up(client.empty({elements}, DType::int32), number);
 }
 
+// A bundle of more buffers than a loan can name, so that it goes through the daemon.
+inline Bundle parcel(const Client& client, std::int32_t number) {
+  std::vector<Bundle::Entry> entries;
+  for (char key = 'a'; key <= 'z'; ++key) entries.emplace_back(std::string(1, key), numbered(client, number));
+  return Bundle(std::move(entries));
+}
+
 // The number that the tensor counts up from, or -1 if it does not.
 inline std::int32_t number_of(const Tensor& tensor) {
   const auto values = tensor.values<std::int32_t>();
