@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "channel/fixture.hpp"
+#include "shared/link.hpp"
 
 namespace tensord::test {
 namespace {
@@ -106,6 +107,19 @@ std::span<std::atomic<std::uint64_t>> own_link() {
     return {reinterpret_cast<std::atomic<std::uint64_t>*>(begin), (end - begin) / 8};
   }
   return {};
+}
+
+TEST_F(Channel, AKeptMessageFreesItsClosedLinkWhateverItsLoanHasBecome) {
+  Receiver rx = other.receiver("c", {.depth = 2});
+  client.sender("c").send(numbered(client, 7));
+  ASSERT_TRUE(has_ends(0, 1));
+  Message kept = rx.recv(kPatient);
+  const shared::Link link(reinterpret_cast<std::byte*>(own_link().data()), {.depth = 2});
+  // Another position, and no longer pinned: nothing tells the receiver that the daemon waits for it.
+  link.lane(shared::Side::sender).loans[0].lend(99, 1);
+  kept.close();
+  // Without a request, which might make the daemon look.
+  EXPECT_TRUE(eventually([&] { return !contains(read_file(cat("/proc/", daemon.pid(), "/maps")), "tensord-link"); }));
 }
 
 // Small numbers pass more checks than random ones do.

@@ -96,6 +96,8 @@ TEST_F(Channel, AChildInheritsATensorWhoseTwinWasForwarded) {
   });
   tensor.close();
   last.close();
+  // Or a hold that a twin got by mistake would keep the buffer.
+  other.close();
   client.trim();
   churn();
   child.send();
