@@ -2,6 +2,8 @@
 
 #include <sys/socket.h>
 
+#include <thread>
+
 #include "base/sizes.hpp"
 #include "checkpoint.hpp"
 #include "harness.hpp"
@@ -48,13 +50,18 @@ void bare_round_trips(State& state, const Arrangement& arrangement) {
   }
 }
 
-void gets(State& state, const Arrangement& arrangement) {
+void gets(State& state, const Arrangement& arrangement, std::size_t waiting = 0) {
   const test::Daemon daemon = arrangement.start_daemon();
   const Pin pin(0);
   const Client client = arrangement.connect(daemon);
   client.put("small", zeros({256}, DType::float32));
+  std::vector<std::jthread> waiters;
+  while (waiters.size() < waiting)
+    waiters.emplace_back([&] { std::ignore = client.get("end", {.timeout = kForever}); });
+  while (client.status().waiting < waiting) std::this_thread::yield();
   for (int pass = 0; pass < 1000; ++pass) benchmark::DoNotOptimize(client.get("small"));
   for ([[maybe_unused]] auto pass : state) benchmark::DoNotOptimize(client.get("small"));
+  client.put("end", zeros({1}, DType::float32));
 }
 
 // The first get of a new client, which has nothing mapped.
@@ -84,6 +91,9 @@ void add_requests() {
     measure(prefix + "get", [=](State& state) { gets(state, arrangement); });
     target(cat("`get` + release of 1 KiB, ", arrangement.name), prefix + "get", Goal::times_at_most,
            arrangement.polling ? 3 : 1.4, floor);
+    measure(prefix + "get beside waiters", [=](State& state) { gets(state, arrangement, 500); });
+    target("the same beside 500 threads that wait", prefix + "get beside waiters", Goal::times_at_most, 2,
+           prefix + "get");
     if (arrangement.polling) continue;
     count(prefix + "attach", [=] { return median_attach(arrangement); });
     target(cat("attach 1 GiB in 300 tensors, ", arrangement.name), prefix + "attach", Goal::times_at_most, 10, floor);

@@ -10,7 +10,9 @@ namespace tensord::cli {
 DaemonSocket find_socket(const std::string& given) {
   if (!given.empty()) return {given};
   if (std::string path = wire::socket_from_environment(); !path.empty()) return {path};
-  const auto is_vacant = [](const std::string& path) { return !wire::connect_to(path) && wire::nobody_listens(errno); };
+  const auto is_vacant = [](const std::string& path) {
+    return !wire::connect_at_once(path) && wire::nobody_listens(errno);
+  };
   if (!is_vacant(wire::kSystemSocket)) return {wire::kSystemSocket};
   // Only looking must not make the folder, which a container's read-only root would refuse.
   if (std::string path = wire::user_socket_path(); is_vacant(path)) return {path, true};

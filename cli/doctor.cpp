@@ -24,7 +24,8 @@ std::optional<Finding> check_path(const DaemonSocket& socket) {
                    cat("no daemon is running; connect() starts your own at ", quote(socket.path)),
                    "to share one between users, run systemctl enable --now tensord.socket"};
   }
-  if (wire::connect_to(socket.path)) return std::nullopt;
+  // A full queue means a daemon that does not answer, which the next check finds.
+  if (wire::connect_at_once(socket.path) || errno == EAGAIN) return std::nullopt;
   const int error = errno;
   const std::string path = quote(socket.path);
   if (!wire::nobody_listens(error)) {

@@ -35,6 +35,16 @@ Lifeline::Lifeline(const Fd& socket, Fd& ledger) {
     fail(Code::invalid_argument, "the ledger must be a sealed memfd of ", shared::kLedgerBytes, " bytes");
   }
   ledger_ = MappedFile(ledger.get(), 0, shared::kLedgerBytes, MappedFile::Access::write);
+  ledger_file_ = reopen(ledger.get(), true);
+}
+
+bool Lifeline::outlives_socket() {
+  watch_.reset();
+  // Or two clients with one file could keep each other alive through the daemon's own descriptors.
+  flock lock{.l_type = F_UNLCK, .l_whence = SEEK_SET};
+  ::fcntl(ledger_file_.get(), F_OFD_SETLK, &lock);
+  lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_len = 1};
+  return ::fcntl(ledger_file_.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
 void Lifeline::watch(EventLoop& loop, Task on_news) {

@@ -23,7 +23,7 @@ class Lifeline {
     std::vector<Fd> descriptors;
   };
 
-  // Checks both descriptors, which come from the client, and copies the socket. If there is no ledger, it makes one.
+  // Checks both descriptors, which come from the client, and copies them. If there is no ledger, it makes one.
   Lifeline(const Fd& socket, Fd& ledger);
 
   void watch(EventLoop& loop, Task on_news);
@@ -33,13 +33,19 @@ class Lifeline {
   [[nodiscard]] News peek(Closer& closer) const;
   void dismiss(std::size_t bytes, Closer& closer) const;
   // For a client that is ended against its will.
-  void cut(Closer& closer) const { closer.discard_input(socket_); }
+  void cut(Closer& closer) {
+    closer.discard_input(socket_);
+    ledger_file_.reset();
+  }
+  // Once the socket has closed: whether the client lives on, by a lock on its ledger.
+  [[nodiscard]] bool outlives_socket();
 
   [[nodiscard]] int socket() const { return socket_.get(); }
   [[nodiscard]] shared::Ledger ledger() const { return shared::Ledger(ledger_.data()); }
 
  private:
   Fd socket_;
+  Fd ledger_file_;
   MappedFile ledger_;
   std::unique_ptr<Watch> watch_;
 };

@@ -59,7 +59,7 @@ void Server::recover(broker::State state, bool restarted) {
   known.reserve(clients_.size());
   for (const auto& [id, client] : clients_) known.push_back(id);
   for (const broker::ClientId id : known) {
-    if (catch_up(id)) end_client(id);
+    if (catch_up(id)) end_unless_alive(id);
   }
   if (restarted) {
     const broker::State& recovered = broker_.state();

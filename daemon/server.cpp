@@ -50,7 +50,8 @@ std::uint64_t growth(const broker::Record& record) {
 
 bool has_reply(const wire::Call& call) {
   return !std::holds_alternative<wire::Release>(call) && !std::holds_alternative<wire::Resign>(call) &&
-         !std::holds_alternative<wire::Cancel>(call) && !std::holds_alternative<wire::Fork>(call);
+         !std::holds_alternative<wire::Cancel>(call) && !std::holds_alternative<wire::Fork>(call) &&
+         !std::holds_alternative<wire::Expire>(call);
 }
 
 Server::Server(const Config& config, ConfigFile& config_file, const Listener& listener, Supervisor& supervisor,
@@ -108,6 +109,7 @@ void Server::on_alarm() {
 }
 
 void Server::on_request(Connection& connection, wire::Request request, std::vector<Fd>& descriptors) {
+  if (!lingerers_.recent().empty() && connection.client != 0) end_recently_dead(connection.client);
   // What it has written to its lifeline comes before this.
   if (connection.client != 0 && !has_reply(request.call)) catch_up(connection.client);
   if (connection.client == 0) {

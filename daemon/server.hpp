@@ -5,6 +5,7 @@
 #include "daemon/connection.hpp"
 #include "daemon/inheritance.hpp"
 #include "daemon/lifeline.hpp"
+#include "daemon/lingerers.hpp"
 #include "daemon/link_store.hpp"
 #include "daemon/listener.hpp"
 #include "daemon/metrics_endpoint.hpp"
@@ -64,6 +65,9 @@ class Server final : Connection::Owner {
   Lifeline::News read_lifeline(broker::ClientId id);
   bool catch_up(broker::ClientId id);
   void handle_notice(broker::ClientId id, wire::Request notice, std::vector<Fd>& descriptors);
+  void end_unless_alive(broker::ClientId id);
+  void look_at_lingerers();
+  void end_recently_dead(broker::ClientId except);
   void end_client(broker::ClientId id);
 
   // metrics.cpp
@@ -105,6 +109,8 @@ class Server final : Connection::Owner {
   Alarm accept_again_;
   Alarm heartbeat_;
   std::optional<MetricsEndpoint> metrics_endpoint_;
+  Lingerers lingerers_;
+  Alarm lingering_{loop_, [this] { look_at_lingerers(); }};
   ReaderWatch readers_{loop_};
   MailboxWatch mailboxes_{spin_};
   std::map<broker::Uid, Account> accounts_;

@@ -131,12 +131,12 @@ void Server::connect(broker::ClientId client, Connection& connection) {
 
 // One piece of news for each callback, so that a client that floods gets no more turns than any other.
 void Server::on_lifeline(broker::ClientId id) {
-  if (read_lifeline(id).closed) return end_client(id);
+  if (read_lifeline(id).closed) return end_unless_alive(id);
   clients_.at(id).lifeline->await_news();
 }
 
 Lifeline::News Server::read_lifeline(broker::ClientId id) {
-  const Lifeline& lifeline = *clients_.at(id).lifeline;
+  Lifeline& lifeline = *clients_.at(id).lifeline;
   Account& account = account_of(broker_.state().clients.at(id).peer);
   Lifeline::News news = lifeline.peek(account.closer);
   if (news.bytes == 0) return news;
@@ -192,7 +192,35 @@ void Server::handle_notice(broker::ClientId id, wire::Request notice, std::vecto
   }
 }
 
+// Its lifeline has closed.
+void Server::end_unless_alive(broker::ClientId id) {
+  if (!clients_.at(id).lifeline->outlives_socket()) return end_client(id);
+  const Nanos now = monotonic_now();
+  lingerers_.add(id, now);
+  lingering_.set(lingerers_.next_look());
+  // It can no longer say when it has released something.
+  broker_.nudge(id, now);
+  carry_out();
+}
+
+void Server::look_at_lingerers() {
+  for (const broker::ClientId id : lingerers_.take_due(monotonic_now())) {
+    if (clients_.contains(id)) end_unless_alive(id);
+  }
+  lingering_.set(lingerers_.next_look());
+}
+
+void Server::end_recently_dead(broker::ClientId except) {
+  for (const broker::ClientId id : std::set(lingerers_.recent())) {
+    const auto client = clients_.find(id);
+    // Ending one whose connection is open would serve its requests in the middle of another's.
+    if (id == except || client == clients_.end() || client->second.connection != nullptr) continue;
+    if (!client->second.lifeline->outlives_socket()) end_client(id);
+  }
+}
+
 void Server::end_client(broker::ClientId id) {
+  lingerers_.remove(id);
   // Its last words may be a Fork, whose child needs the holds that are about to end.
   if (Connection* connection = clients_.at(id).connection) connection->drain();
   broker_.remove_client(id, monotonic_now());

@@ -2,6 +2,7 @@
 
 #include "base/version.hpp"
 #include "connection/client_state.hpp"
+#include "connection/time_limit.hpp"
 #include "storage/outgoing.hpp"
 #include "storage/placement.hpp"
 #include "storage/retention.hpp"
@@ -22,6 +23,13 @@ Tensor allocate_tensor(const Client& client, Dims shape, DType dtype, const Plac
       {allocate(detail::Home(ClientState::of(client)), placement, layout.nbytes(), fill), std::move(layout)});
 }
 
+// A tensor from before the program closed its descriptors is still this client's, and must not be copied.
+Session& session_for(ClientState& client, const Value& value) {
+  Session& present = client.session();
+  Session* own = client.has_renewed() ? detail::session_of(value) : nullptr;
+  return own != nullptr && own->owner().get() == &client ? *own : present;
+}
+
 }  // namespace
 
 Client connect(const ConnectOptions& options) { return ClientState::connect(options); }
@@ -40,14 +48,17 @@ Tensor Client::empty(Dims shape, DType dtype) const {
   detail::TensorState& state = detail::TensorAccess::raw(tensor);
   state.layout.assign(dtype, shape);
   const std::uint64_t length = state.layout.nbytes();
+  std::optional<Error> failure;
   try {
     const std::uint32_t pool = session.default_pool();
     state.storage =
         pool != Session::kNoPool ? session.allocate(pool, length, 0) : detail::allocate_shared(session, {}, length);
+    return tensor;
   } catch (const Error& error) {
-    if (!session.outdates(pools, error)) throw;
-    state.storage = detail::allocate_shared(ClientState::of(*this).session(), {}, length);
+    failure.emplace(error);
   }
+  if (!session.outdates(pools, *failure)) throw Error(*failure);
+  state.storage = detail::allocate_shared(ClientState::of(*this).session(), {}, length);
   return tensor;
 }
 
@@ -70,11 +81,14 @@ Tensor Client::tensor(const Tensor& source, const Placement& placement) const {
 std::uint64_t Client::put(std::string_view name, const Value& value, const PutOptions& options) const {
   wire::Put request = detail::put_request(name, options, options.writable);
   request.conditional = !options.replace;
-  return detail::put(ClientState::of(*this).session(), request, value, {.meta = options.meta}, options.placement);
+  const detail::TimeLimit limit(options.placement.timeout);
+  return detail::put(session_for(ClientState::of(*this), value), request, value, {.meta = options.meta},
+                     options.placement);
 }
 
 Value Client::get(std::string_view name, const GetOptions& options) const {
   wire::check_name(name);
+  const detail::TimeLimit limit(options.timeout);
   Session& session = ClientState::of(*this).session();
   Response response = session.call(
       wire::Get{std::string(name), options.newer_than, from_seconds(options.timeout.count()), options.writable});
@@ -87,7 +101,8 @@ void Client::remove(std::string_view name) const {
 }
 
 std::string Client::share(const Value& value, const ShareOptions& options) const {
-  return detail::share(ClientState::of(*this).session(), value, options);
+  const detail::TimeLimit limit(options.placement.timeout);
+  return detail::share(session_for(ClientState::of(*this), value), value, options);
 }
 
 Value Client::claim(std::string_view ticket) const {

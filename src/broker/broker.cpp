@@ -55,7 +55,7 @@ ClientId Broker::fork_client(ClientId parent, const wire::Fork& fork, shared::Le
   begin_event(now);
   // Also after a refusal, the parent must learn that the Fork has been handled.
   fork_handled(parent, fork.number);
-  require_room_for_client(peer_of(parent), true, state_.clients.at(parent).slots.taken());
+  require_room_for_client(peer_of(parent), true, std::uint64_t{fork.loans} + state_.clients.at(parent).slots.taken());
   const ClientId child = admit(peer_of(parent), fork.secret, ledger);
   for_each_hold(parent, [&](const Hold& hold) {
     if (ledger.read(hold.id).state == shared::HoldState::gone) return;
@@ -65,6 +65,7 @@ ClientId Broker::fork_client(ClientId parent, const wire::Fork& fork, shared::Le
     // Marking a lent hold freezes it.
     commit(HoldAdded{child, hold.id, state_.clients.at(parent).find_hold(hold.id)->part});
   });
+  inherit_loans(parent, child, fork);
   collect_releases(child);
   finish_event();
   return child;
@@ -131,6 +132,8 @@ void Broker::handle(ClientId client, wire::Request request, Nanos now) {
     resign(client, resigned->name);
   } else if (const auto* cancelled = std::get_if<wire::Cancel>(&request.call)) {
     cancel(client, cancelled->id);
+  } else if (const auto* overdue = std::get_if<wire::Expire>(&request.call)) {
+    waits_.expire(client, overdue->id);
   } else if (const auto kept = answers.find(request.id); kept != answers.end()) {
     // A daemon before may not have got as far as publishing it.
     if (!std::holds_alternative<wire::Found>(kept->second) && !std::holds_alternative<wire::Borrow>(request.call)) {
@@ -167,7 +170,7 @@ Nanos Broker::next_deadline() const {
 }
 
 wire::Welcome Broker::welcome(ClientId client) const {
-  wire::Welcome welcome{.version = wire::kVersion};
+  wire::Welcome welcome{wire::kVersion, {wire::kFeatures.begin(), wire::kFeatures.end()}};
   for (PoolId pool = 0; pool < settings_.pools.size(); ++pool) {
     welcome.pools.push_back(
         {.name = settings_.pools[pool].name,

@@ -17,7 +17,7 @@ class ControlCell;
 
 namespace tensord::broker {
 
-inline constexpr std::uint64_t kDescriptorsPerClient = 2;
+inline constexpr std::uint64_t kDescriptorsPerClient = 3;
 
 struct Settings {
   std::vector<PoolConfig> pools;
@@ -148,7 +148,10 @@ class Broker {
   void answer(const Call& call, wire::Result result);
   void cancel(ClientId client, RequestId request);
   [[nodiscard]] const Peer& peer_of(ClientId client) const { return state_.clients.at(client).peer; }
-  [[nodiscard]] bool expired(const Call& call, Nanos timeout) const { return now_ >= later_by(call.since, timeout); }
+  void inherit_loans(ClientId parent, ClientId child, const wire::Fork& fork);
+  [[nodiscard]] bool expired(const Call& call, Nanos timeout) const {
+    return call.expired || now_ >= later_by(call.since, timeout);
+  }
   template <class Message>
   Outcome serve(Call& call, const Message& message);
 

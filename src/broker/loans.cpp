@@ -243,4 +243,33 @@ Broker::Outcome Broker::serve(Call& call, const wire::Borrow& borrow) {
   return grants;
 }
 
+// As if the parent had borrowed them just before.
+void Broker::inherit_loans(ClientId parent, ClientId child, const wire::Fork& fork) {
+  // No further than the parent's own slots reach, or one Fork could make the daemon keep a whole table.
+  const std::uint64_t first = shared::slot_of(fork.first_loan);
+  if (first > state_.clients.at(parent).holds.size() || first + 2 * std::uint64_t{fork.loans} > shared::kSlots) return;
+  const shared::Ledger ledger = ledgers_.at(child);
+  const std::vector<LaneId> lanes = state_.channels.lanes_borrowed_by(parent);
+  const auto may_inherit = [&](BufferId id) {
+    const auto buffer = state_.buffers.find(id);
+    if (buffer == state_.buffers.end() || !may(peer_of(parent), Right::read, buffer->second.pool)) return false;
+    return !values_under(buffer->second.holds, parent).empty() ||
+           std::ranges::any_of(lanes, [&](LaneId lane) { return on_loan(lane, id); });
+  };
+
+  std::set<BufferId> inherited;
+  for (HoldId hold = fork.first_loan; hold != fork.first_loan + fork.loans; ++hold) {
+    const std::vector<Hold>& holds = state_.clients.at(child).holds;
+    const std::uint32_t slot = shared::slot_of(hold);
+    if (hold < shared::kSlots || (slot < holds.size() && holds[slot].live())) continue;
+    const BufferId buffer = ledger.entry(hold + fork.loans).length.load(std::memory_order_relaxed);
+    if (ledger.read(hold).state == shared::HoldState::gone || !may_inherit(buffer)) continue;
+    mark_all_shared(buffer);
+    ledger.set_flags(hold, shared::kElsewhere | shared::kWatched | shared::kLent);
+    commit(HoldAdded{child, hold, {buffer}});
+    inherited.insert(buffer);
+  }
+  for (const BufferId buffer : inherited) collect_releases_on(buffer, child);
+}
+
 }  // namespace tensord::broker

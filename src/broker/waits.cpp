@@ -49,6 +49,14 @@ std::optional<Call> Waits::next_due(Nanos now) {
   return std::nullopt;
 }
 
+void Waits::expire(ClientId client, RequestId request) {
+  const auto found = by_request_.find({client, request});
+  if (found == by_request_.end()) return;
+  auto& [call, wait] = parked_.at(found->second);
+  call.expired = true;
+  if (wait.topic.kind != Topic::Kind::segment) woken_.insert(found->second);
+}
+
 void Waits::drop(ClientId client, RequestId request) {
   if (const auto found = by_request_.find({client, request}); found != by_request_.end()) remove(found->second);
 }

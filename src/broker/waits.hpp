@@ -31,6 +31,7 @@ struct Call {
   Nanos since = 0;
   std::uint64_t arrival = 0;  // Waiters are served in this order.
   Uid uid = 0;
+  bool expired = false;  // Its client has said so.
 
   // An allocation's progress.
   Sweep swept = Sweep::none;
@@ -59,6 +60,8 @@ class Waits {
   // Removes and returns the oldest call that was woken or whose time has come.
   std::optional<Call> next_due(Nanos now);
 
+  // Its timeout is over. A segment that is being committed is still waited for.
+  void expire(ClientId client, RequestId request);
   void drop(ClientId client, RequestId request);
   void drop_all(ClientId client);
 

@@ -93,8 +93,9 @@ MESSAGE(Failure, code, message)
 MESSAGE(Hello, version, features, secret, resume)
 MESSAGE(Pool, name, memory, readable, writable, device)
 MESSAGE(Welcome, version, features, pools)
-MESSAGE(Fork, secret, number)
+MESSAGE(Fork, secret, number, first_loan, loans)
 MESSAGE(Cancel, id)
+MESSAGE(Expire, id)
 MESSAGE(Allocate, pool, length, timeout, spares)
 MESSAGE(Grant, hold, buffer, pool, segment, offset, length, size, cell, writable, frozen, zeroed)
 MESSAGE(Grants, grants)
@@ -160,7 +161,7 @@ MESSAGE(Channels, ends)
 #define CALLS                                                                                                      \
   hello, fork, cancel, allocate, release, open, put, get, resign, remove, share, claim, count_holders, reclaim,    \
       set_gradient, get_gradient, trim, list_names, list_pools, list_clients, get_status, join, leave, list_links, \
-      open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics
+      open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics, expire
 #define RESULTS                                                                                                  \
   failure, done, welcome, grant, opened, published, writable_elsewhere, found, elected, holders, trimmed, names, \
       pools, clients, status, grants, joined, links, link_opened, inspected, channels, returns, metrics

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -10,6 +11,11 @@
 namespace tensord::wire {
 
 inline constexpr std::uint32_t kVersion = 1;
+
+// Hello.features
+inline constexpr std::string_view kExpire = "expire";
+inline constexpr std::string_view kForkWithLoans = "fork-with-loans";
+inline constexpr std::array kFeatures{kExpire, kForkWithLoans};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;

@@ -50,12 +50,19 @@ struct Welcome {
 struct Fork {
   std::string secret;
   std::uint64_t number = 0;
+  std::uint64_t first_loan = 0;
+  std::uint32_t loans = 0;
   bool operator==(const Fork&) const = default;
 };
 
 struct Cancel {
   std::uint64_t id = 0;
   bool operator==(const Cancel&) const = default;
+};
+
+struct Expire {
+  std::uint64_t id = 0;
+  bool operator==(const Expire&) const = default;
 };
 
 struct Allocate {
@@ -382,7 +389,7 @@ struct Status {
 using Call = std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share,
                           Claim, CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools,
                           ListClients, GetStatus, Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow,
-                          ListChannels, Import, AwaitReturns, GetMetrics>;
+                          ListChannels, Import, AwaitReturns, GetMetrics, Expire>;
 using Result = std::variant<std::monostate, Failure, Done, Welcome, Grant, Opened, Published, WritableElsewhere, Found,
                             Elected, Holders, Trimmed, Names, Pools, Clients, Status, Grants, Joined, Links, LinkOpened,
                             Inspected, Channels, Returns, Metrics>;

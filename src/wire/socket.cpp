@@ -1,5 +1,6 @@
 #include "wire/socket.hpp"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -37,17 +38,15 @@ sockaddr_un address_of(const std::string& path) {
   fail(Code::invalid_argument, "malformed frame: descriptors came that no frame announced");
 }
 
-Fd new_socket() {
-  Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+Fd new_socket(int flags = 0) {
+  Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
   if (!socket) fail_errno("cannot make a socket");
   return socket;
 }
 
-}  // namespace
-
-Fd connect_to(const std::string& path) {
+Fd connect_with(const std::string& path, int flags) {
   const sockaddr_un address = address_of(path);
-  Fd socket = new_socket();
+  Fd socket = new_socket(flags);
   while (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     const int error = errno;
     if (error == EINTR) continue;
@@ -55,6 +54,16 @@ Fd connect_to(const std::string& path) {
     errno = error;
     break;
   }
+  return socket;
+}
+
+}  // namespace
+
+Fd connect_to(const std::string& path) { return connect_with(path, 0); }
+
+Fd connect_at_once(const std::string& path) {
+  Fd socket = connect_with(path, SOCK_NONBLOCK);
+  if (socket) ::fcntl(socket.get(), F_SETFL, 0);
   return socket;
 }
 

@@ -15,6 +15,8 @@ namespace tensord::wire {
 
 // Each returns a close-on-exec socket. connect_to() returns none, with errno set, if nobody listens.
 Fd connect_to(const std::string& path);
+// The same, but it fails with EAGAIN where that would wait for room in the listener's queue.
+Fd connect_at_once(const std::string& path);
 Fd listen_on(const std::string& path);
 std::pair<Fd, Fd> socket_pair();
 // Whether that errno of connect_to() means no more than that.

@@ -83,7 +83,7 @@ def check_config(text, folder):
 class Daemon:
     """A private daemon with one pool. As a context manager it checks that the daemon ends cleanly."""
 
-    def __init__(self, capacity="2GiB", settings=""):
+    def __init__(self, capacity="2GiB", settings="", options=()):
         # A socket's path is limited to 107 bytes, which pytest's own folders can exceed.
         self._folder = tempfile.TemporaryDirectory(prefix="tensord-")
         folder = Path(self._folder.name)
@@ -93,7 +93,7 @@ class Daemon:
         config = folder / "tensord.toml"
         config.write_text(f'[pool.default]\nmemory = "shm"\ncapacity = "{capacity}"\n{settings}\n')
         with self._log.open("w") as log:
-            command = [PROGRAMS / "tensord", "--config", config, "--socket", self.socket]
+            command = [PROGRAMS / "tensord", "--config", config, "--socket", self.socket, *options]
             self._process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=os.environ | {"XDG_STATE_HOME": str(folder)}
             )
@@ -111,6 +111,17 @@ class Daemon:
         self._kills += 1
         os.kill(before, signal.SIGKILL)
         eventually(lambda: self.pid != before)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """The process that serves is stopped for the length of the block."""
+        pid = self.pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            eventually(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("T"))
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def log(self):
         return self._log.read_text()

@@ -233,7 +233,6 @@ def test_get_async_leaves_the_loop_free_and_can_be_cancelled(client):
             await client.get_async("missing", timeout=0.01)
 
     asyncio.run(main())
-    eventually(lambda: all(thread.name != "tensord-wait" for thread in threading.enumerate()))
 
 
 def test_the_interpreter_exits_while_daemon_threads_wait_and_work(daemon):

@@ -1,5 +1,6 @@
 // tensord.Sender, Receiver and Message. Their calls for asyncio are in _channel_waits.py.
 
+#include "attempt.hpp"
 #include "base/text.hpp"
 #include "bindings.hpp"
 #include "channel/end.hpp"
@@ -19,9 +20,10 @@ struct PyEnd {
       : end(std::move(joined)), client(std::move(owner)), channel(std::move(name)) {}
   PyEnd(const PyEnd&) = delete;
   PyEnd& operator=(const PyEnd&) = delete;
-  // Leaving the channel waits for the daemon.
+  // Leaving the channel waits briefly for the daemon.
   ~PyEnd() {
-    without_gil([this] { end = {}; });
+    const WithoutGil released;
+    end = {};
   }
 
   End end;  // Closing it does not change the handle, so calls need no copy of their own.
@@ -109,6 +111,7 @@ template <class Send>
 auto send_within_timeout(const PySender& self, nb::handle object, SendOptions options, const Send& send) {
   const Value value = value_argument(object);
   return freezing(value, [&] {
+    const detail::TimeLimit limit(options.timeout);
     const bool may_copy = value.is_bundle() || detail::TensorAccess::tensor_of(value).memory() == Memory::mem;
     if (options.placement.timeout <= Seconds(0) || !may_copy) return send(value, options);
     const Nanos start = monotonic_now();
@@ -147,25 +150,36 @@ nb::class_<PyEnd<End>> bind_end(nb::module_& module, const char* name, const cha
 }
 
 void bind_attempts(nb::module_& module, nb::class_<PySender>& type) {
-  const nb::class_<Staged> staged_type(module, "_Staged");
+  nb::class_<Staged>(module, "_Staged").def("update_arrays", [](const Staged& self) { update_arrays(self.value); });
   nb::class_<PendingAnswer>(module, "_PendingAnswer")
-      .def("try_wait",
-           [](const PendingAnswer& self) { return message_to_python(without_gil([&] { return self.try_wait(); })); })
+      .def("may_be_settled",
+           [](const PendingAnswer& self) {
+             const WithoutGil released;
+             return detail::ChannelAccess::may_be_settled(self);
+           })
+      .def(
+          "begin_wait",
+          [](const PendingAnswer& self) { return make_attempt([self] { return self.try_wait(); }, message_to_python); })
       .def("close", &PendingAnswer::close);
 
-  type.def("_stage",
-           [](const PySender& self, const nb::tuple& given) {
-             const Value value = value_argument(given[0]);
-             SendOptions options = options_of(given[1], nb::int_(0), given[2], given[3], given[4], given[5]);
-             return Staged{without_gil([&] { return in_pools(self.client, value, options.placement); }),
-                           std::move(options)};
+  const auto to_object = [](auto result) { return nb::cast(std::move(result)); };
+  type.def("_begin_staging",
+           [to_object](const PySender& self, const nb::tuple& given) {
+             const Staged foreign{value_argument(given[0]),
+                                  options_of(given[1], nb::int_(0), given[2], given[3], given[4], given[5])};
+             const auto stage = [client = self.client, foreign] {
+               return Staged{in_pools(client, foreign.value, foreign.options.placement), foreign.options};
+             };
+             return make_attempt(stage, to_object);
            })
-      .def("_send_now",
-           [](const PySender& self, const Staged& staged) {
-             return freezing(staged.value, [&] { return self.end.send(staged.value, staged.options); });
+      .def("_begin_send",
+           [to_object](const PySender& self, const Staged& staged) {
+             return make_attempt([end = self.end, staged] { return end.send(staged.value, staged.options); },
+                                 to_object);
            })
-      .def("_request_now", [](const PySender& self, const Staged& staged) {
-        return freezing(staged.value, [&] { return self.end.begin_request(staged.value, staged.options); });
+      .def("_begin_request", [to_object](const PySender& self, const Staged& staged) {
+        return make_attempt([end = self.end, staged] { return end.begin_request(staged.value, staged.options); },
+                            to_object);
       });
 }
 
@@ -246,6 +260,10 @@ void bind_receiver(nb::module_& module) {
             return from_package("_channel_waits", "recv")(self, seconds_argument(timeout).count());
           },
           "timeout"_a = nb::none(), "`recv` for asyncio. A call that is cancelled has taken nothing.")
+      .def("_begin_recv",
+           [](const PyReceiver& self) {
+             return make_attempt([end = self.end] { return end.try_recv(); }, message_to_python);
+           })
       .def_prop_ro(
           "dropped", [](const PyReceiver& self) { return without_gil([&] { return self.end.dropped(); }); },
           "How many messages it has missed.")

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "attempt.hpp"
 #include "bindings.hpp"
 #include "connection/client_state.hpp"
 #include "storage/outgoing.hpp"
@@ -125,6 +126,14 @@ void bind_names(ClientClass& type) {
           [](const Client& client, nb::handle name, nb::handle timeout, std::uint64_t newer_than, bool writable) {
             const GetOptions options{seconds_argument(timeout), newer_than, writable};
             return to_python(without_gil([&, text = name_of(name)] { return client.get(text, options); }));
+          },
+          "name"_a.none(), "timeout"_a.none(), "newer_than"_a, "writable"_a)
+      .def(
+          "begin_get",
+          [](const Client& client, nb::handle name, nb::handle timeout, std::uint64_t newer_than, bool writable) {
+            const GetOptions options{seconds_argument(timeout), newer_than, writable};
+            return make_attempt([client, options, text = name_of(name)] { return client.get(text, options); },
+                                to_python);
           },
           "name"_a.none(), "timeout"_a.none(), "newer_than"_a, "writable"_a)
       .def("get_or_put", get_or_put, "name"_a.none(), "make"_a, "timeout"_a.none(), "newer_than"_a, "meta"_a.none(),

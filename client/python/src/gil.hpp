@@ -5,9 +5,9 @@
 
 #include <functional>
 
-namespace tensord::python {
+#include "green.hpp"
 
-namespace nb = nanobind;
+namespace tensord::python {
 
 // While the interpreter shuts down, it ends any other thread that asks for the GIL by unwinding its stack, which would
 // abort the process in a destructor. Such a thread sleeps until the exit instead.
@@ -20,16 +20,25 @@ void acquire_or_sleep(Acquire acquire) noexcept {
   }
 }
 
-// Runs the work while other Python threads may. It must own copies of the handles that it uses, because one of them may
-// close the objects that these came from.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    acquire_or_sleep([this] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+// Runs the work while other Python threads may, and other greenlets when it waits. It must own copies of the handles
+// that it uses, because one of them may close the objects that these came from.
 template <class Work>
 decltype(auto) without_gil(const Work& work) {
-  struct Released {
-    PyThreadState* state = PyEval_SaveThread();
-    ~Released() {
-      acquire_or_sleep([this] { PyEval_RestoreThread(state); });
-    }
-  } released;
+  const GreenCall green;
+  const WithoutGil released;
   return work();
 }
 
@@ -44,6 +53,8 @@ class WithGil {
   ~WithGil() { PyGILState_Release(state_); }
 
  private:
+  // Python's code may call the library again.
+  OtherCalls other_calls_;
   PyGILState_STATE state_{};
 };
 

@@ -1,8 +1,6 @@
 // The module, its errors, and how its waits are interrupted.
 
-#include <atomic>
-
-#include "base/at_exit.hpp"
+#include "attempt.hpp"
 #include "base/fail.hpp"
 #include "base/interrupt.hpp"
 #include "bindings.hpp"
@@ -10,17 +8,7 @@
 namespace tensord::python {
 namespace {
 
-// Lets one thread end the waits of another.
-struct Cancellation {
-  std::atomic<bool> requested = false;
-};
-
-thread_local const Cancellation* cancellation = nullptr;
-
-void check_signals_and_cancellation() {
-  if (cancellation != nullptr && cancellation->requested) fail(Code::closed, "the call was cancelled");
-  // Python runs signal handlers only on the main thread.
-  if (::gettid() != ::getpid()) return;
+void check_signals() {
   const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
@@ -48,18 +36,11 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
 
   // Tensors in globals and in daemon threads outlive the module, and that is no leak.
   nb::set_leak_warnings(false);
-  interrupt_check = check_signals_and_cancellation;
+  interrupt_check = check_signals;
   nb::register_exception_translator(translate, from_package("_errors", "BY_CODE").release().ptr());
 
   module.attr("version") = version();
-  nb::class_<Cancellation>(module, "Cancellation")
-      .def(nb::init<>())
-      .def("request", [](Cancellation& self) { self.requested = true; })
-      .def("run", [](const Cancellation& self, const nb::callable& work) {
-        const AtExit restore([outer = std::exchange(cancellation, &self)] { cancellation = outer; });
-        return work();
-      });
-
+  bind_attempt(module);
   bind_arrays(module);
   bind_guard(module);
   bind_tensor(module);

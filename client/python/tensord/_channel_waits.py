@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensord import _core
 from tensord._errors import Closed, Error, InvalidArgument, Timeout
+from tensord._sleepers import run_attempt
 
 # asyncio is imported where it is used: it brings ssl, which a program that uses gevent must patch first.
 if TYPE_CHECKING:
     import asyncio
-    from collections.abc import Callable
+    from collections.abc import Awaitable, Callable
 
     from tensord._core import Message, Receiver, Sender
 
@@ -44,7 +45,8 @@ class _Line:
         self._descriptor: int | None = None
         # Those that have yet to send or receive, oldest first, each with what it sleeps on.
         self._turns: OrderedDict[object, asyncio.Future[None] | None] = OrderedDict()
-        self.answers: dict[_core._PendingAnswer, asyncio.Future[Message]] = {}
+        # Those that wait for an answer, likewise.
+        self.answers: dict[_core._PendingAnswer, asyncio.Future[None] | None] = {}
 
     def __enter__(self) -> _Line:
         self._callers += 1
@@ -56,15 +58,18 @@ class _Line:
             return
         if _lines.get(self._end) is self:
             del _lines[self._end]
-        if self._descriptor is not None and not self.loop.is_closed():
-            self.loop.remove_reader(self._descriptor)
+        self.unwatch()
 
     def deadline(self, timeout: float) -> float:
         if math.isnan(timeout):
             raise InvalidArgument("a time must be a number of seconds, not NaN")
-        return self.loop.time() + timeout
+        return self.loop.time() + timeout if timeout > 0 else -math.inf
 
-    async def in_turn(self, attempt: Callable[[], Result | None], deadline: float, awaited: str) -> Result:
+    def time_left(self, deadline: float) -> float:
+        """0 only for a timeout of 0, which bears with a silent daemon for longer than one that has run out."""
+        return 0 if deadline == -math.inf else max(deadline - self.loop.time(), 1e-9)
+
+    async def in_turn(self, attempt: Callable[[], Awaitable[Result | None]], deadline: float, awaited: str) -> Result:
         """After all earlier calls, tries until the attempt gives neither None nor Timeout."""
         import asyncio
 
@@ -79,7 +84,7 @@ class _Line:
                     # A descriptor tells only of what follows an attempt that was made while it existed.
                     descriptor = self._end.fileno() if self._descriptor is None else self._descriptor
                     try:
-                        if (result := attempt()) is not None:
+                        if (result := await attempt()) is not None:
                             return result
                     except Timeout as error:
                         reason = str(error)
@@ -87,7 +92,7 @@ class _Line:
                 if self.loop.time() >= deadline:
                     raise Timeout(reason)
                 woken = self._turns[turn] = self.loop.create_future()
-                await self._until(woken, deadline, _wake)
+                await self._until(woken, deadline)
         finally:
             was_first = next(iter(self._turns)) is turn
             del self._turns[turn]
@@ -95,30 +100,28 @@ class _Line:
                 self._wake_first()
 
     async def answer(self, pending: _core._PendingAnswer, deadline: float) -> Message:
-        def expire(future: asyncio.Future[Message]) -> None:
-            self._look_at(pending, future)
-            if not future.done():
-                future.set_exception(Timeout(f"timed out: no answer has come on channel {self._end.channel!r}"))
-
-        future = self.answers[pending] = self.loop.create_future()
+        self.answers[pending] = None
         try:
             self._watch(self._end.fileno())
-            self._look_at(pending, future)
-            return await self._until(future, deadline, expire)
+            while True:
+                if (message := await run_attempt(pending.begin_wait(), self.time_left(deadline))) is not None:
+                    return message
+                if self.loop.time() >= deadline:
+                    raise Timeout(f"timed out: no answer has come on channel {self._end.channel!r}")
+                woken = self.answers[pending] = self.loop.create_future()
+                await self._until(woken, deadline)
         finally:
             # A traceback may keep the object, which would count against the sender's limit.
             pending.close()
             del self.answers[pending]
             self._wake_first()
 
-    async def _until(
-        self, future: asyncio.Future[Result], deadline: float, expire: Callable[[asyncio.Future[Result]], None]
-    ) -> Result:
+    async def _until(self, woken: asyncio.Future[None], deadline: float) -> None:
         if deadline == math.inf:
-            return await future
-        timer = self.loop.call_at(deadline, expire, future)
+            return await woken
+        timer = self.loop.call_at(deadline, _wake, woken)
         try:
-            return await future
+            await woken
         finally:
             timer.cancel()
 
@@ -127,24 +130,20 @@ class _Line:
             self.loop.add_reader(descriptor, self._on_readable)
             self._descriptor = descriptor
 
+    def unwatch(self) -> None:
+        if self._descriptor is not None and not self.loop.is_closed():
+            self.loop.remove_reader(self._descriptor)
+        self._descriptor = None
+
     def _on_readable(self) -> None:
         if isinstance(self._end, _core.Sender):
             # Each call then meets the error itself.
             with contextlib.suppress(Error):
                 self._end.clear_fd()
-        for pending, future in self.answers.items():
-            self._look_at(pending, future)
+        for pending, woken in self.answers.items():
+            if woken is not None and not woken.done() and pending.may_be_settled():
+                _wake(woken)
         self._wake_first()
-
-    @staticmethod
-    def _look_at(pending: _core._PendingAnswer, future: asyncio.Future[Message]) -> None:
-        if future.done():
-            return
-        try:
-            if (message := pending.try_wait()) is not None:
-                future.set_result(message)
-        except Error as error:
-            future.set_exception(error)
 
     def _wake_first(self) -> None:
         if not self.loop.is_closed():
@@ -166,21 +165,36 @@ def _line_of(end: Sender | Receiver) -> _Line:
     return line
 
 
-def _staging(sender: Sender, given: tuple[Any, ...]) -> Callable[[], _core._Staged]:
+def _sending(
+    line: _Line,
+    sender: Sender,
+    given: tuple[Any, ...],
+    deadline: float,
+    begin: Callable[[_core._Staged], _core._Attempt[Result]],
+) -> Callable[[], Awaitable[Result]]:
     """A value is copied when its turn comes, so that the calls behind it take no room in the pool."""
     staged: _core._Staged | None = None
 
-    def stage() -> _core._Staged:
+    async def attempt() -> Result:
         nonlocal staged
-        staged = staged or sender._stage(given)
-        return staged
+        staged = staged or await run_attempt(sender._begin_staging(given), line.time_left(deadline))
+        try:
+            return await run_attempt(begin(staged), line.time_left(deadline))
+        finally:
+            # Even a call that fails may have frozen it.
+            staged.update_arrays()
 
-    return stage
+    return attempt
 
 
 async def recv(receiver: Receiver, timeout: float) -> Message:
+    def attempt() -> Awaitable[Message | None]:
+        # The descriptor stays readable while the daemon is asked about a message.
+        return run_attempt(receiver._begin_recv(), line.time_left(deadline), before_sleep=line.unwatch)
+
     with _line_of(receiver) as line:
-        return await line.in_turn(receiver.try_recv, line.deadline(timeout), "a message")
+        deadline = line.deadline(timeout)
+        return await line.in_turn(attempt, deadline, "a message")
 
 
 async def recv_or_stop(receiver: Receiver) -> Message:
@@ -191,16 +205,17 @@ async def recv_or_stop(receiver: Receiver) -> Message:
 
 
 async def send(sender: Sender, given: tuple[Any, ...], timeout: float) -> int:
-    stage = _staging(sender, given)
     with _line_of(sender) as line:
-        return await line.in_turn(lambda: sender._send_now(stage()), line.deadline(timeout), "earlier calls")
+        deadline = line.deadline(timeout)
+        attempt = _sending(line, sender, given, deadline, sender._begin_send)
+        return await line.in_turn(attempt, deadline, "earlier calls")
 
 
 async def _begin_request(line: _Line, sender: Sender, given: tuple[Any, ...], deadline: float) -> _core._PendingAnswer:
-    stage = _staging(sender, given)
+    ask = _sending(line, sender, given, deadline, sender._begin_request)
 
-    def attempt() -> _core._PendingAnswer | None:
-        return sender._request_now(stage()) if len(line.answers) < _core.most_requests else None
+    async def attempt() -> _core._PendingAnswer | None:
+        return await ask() if len(line.answers) < _core.most_requests else None
 
     return await line.in_turn(attempt, deadline, "earlier calls")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensord import _core
 from tensord._errors import Closed, InvalidArgument
-from tensord._threads import in_thread
+from tensord._sleepers import run_attempt
 
 if TYPE_CHECKING:
     import builtins
@@ -168,7 +168,7 @@ class Client:
         self, name: str, timeout: float | None = 0, newer_than: int | None = None, *, writable: bool = False
     ) -> Any:
         """`get` for asyncio. Cancelling it ends the wait."""
-        return await in_thread(lambda: self.get(name, timeout, newer_than, writable=writable))
+        return await run_attempt(self._native.begin_get(name, timeout, _revision(newer_than), bool(writable)))
 
     def get_or_put(
         self,

@@ -5,6 +5,7 @@
 
 #include "channel/channel_link.hpp"
 #include "connection/session.hpp"
+#include "storage/value_codec.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -93,6 +94,27 @@ bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> 
     parts[index] = StorageRef::adopt(storage);
   }
   if (link_.detached()) session.departed_links.add(link_);
+  return true;
+}
+
+// The loan is not touched before the last request is answered, so that a call which gives up keeps the message.
+bool Borrower::open_parcel(Lock& lock, const Envelope& envelope, Value& value) {
+  try {
+    const Unlocked unlocked(lock);
+    Session& session = link_.session();
+    Response lent = session.call(wire::Borrow{id_, {envelope.part(0).buffer}});
+    const std::vector<wire::Grant>& grants = lent.as<wire::Grants>().grants;
+    if (grants.size() != 1 || grants.front().hold == 0) return false;
+    const std::vector<StorageRef> parcel = session.adopt(grants, lent);
+    pool_storage_in(*parcel.front()).mark_left_process();
+    Response response = session.call(wire::GetGradient{grants.front().hold});
+    if (std::holds_alternative<wire::Done>(response.reply.result)) return false;
+    value = receive_value(session, response);
+  } catch (const Error& error) {
+    if (error.code() != Code::invalid_argument) throw;
+    return false;
+  }
+  give_back(envelope.loan());
   return true;
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/at_exit.hpp"
 #include "connection/session.hpp"
+#include "connection/time_limit.hpp"
 #include "storage/placement.hpp"
 
 namespace tensord::detail {
@@ -26,12 +27,13 @@ std::vector<std::uint32_t> freeze_through_daemon(Session& session, std::span<con
     asked.push_back(index);
   }
   if (asked.empty()) return {};
-  // Without a reply, it may have taken effect.
+  bool done = false;
   AtExit freeze([&] {
-    for (const std::uint32_t index : asked) pool_storage_in(*parts[index]).freeze();
+    for (const std::uint32_t index : asked) pool_storage_in(*parts[index]).freeze(done);
   });
   Response response = session.call(std::move(request));
-  if (std::holds_alternative<wire::Done>(response.reply.result)) return {};
+  done = std::holds_alternative<wire::Done>(response.reply.result);
+  if (done) return {};
   freeze.dismiss();
   std::vector<std::uint32_t> contested = std::move(response.as<wire::WritableElsewhere>().parts);
   for (std::uint32_t& part : contested) part = asked.at(part);
@@ -67,6 +69,7 @@ bool Cargo::take_as_it_is(Session& session, const Tensor& tensor) {
 }
 
 void Cargo::prepare(Session& session, const Value& value, const SendOptions& options) {
+  const TimeLimit limit(options.timeout);
   outgoing_ = std::make_unique<Outgoing>(session, value, wire::Annotations{.meta = options.meta}, options.placement);
   wire::Content content;
   bool needs_parcel = false;

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <sys/socket.h>
-
 #include <set>
 
+#include "base/kept_fd.hpp"
 #include "base/mapped_file.hpp"
 #include "channel/borrower.hpp"
 #include "channel/lender.hpp"
@@ -41,7 +40,7 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
 
   [[nodiscard]] Session& session() const { return session_; }
   [[nodiscard]] std::uint64_t id() const { return id_; }
-  [[nodiscard]] int socket() const { return socket_.get(); }
+  [[nodiscard]] const KeptFd& socket() const { return socket_; }
   [[nodiscard]] shared::Bell& own_bell() const { return view_.bell(side_); }
 
   // Wakes the other side if it waits for one of these changes, which a sequentially consistent write or fence precedes.
@@ -49,7 +48,7 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
     shared::Bell& bell = view_.bell(other(side_));
     const std::uint32_t how = shared::ring(bell, changes);
     if ((how & shared::kByFutex) != 0) shared::futex_wake_all(bell.word);
-    if ((how & shared::kBySocket) != 0 && socket_) ::send(socket_.get(), "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if ((how & shared::kBySocket) != 0 && socket_) ring_by_socket();
   }
 
   // The other side has left, or this one has. Nothing more is lent, and nobody is woken.
@@ -67,12 +66,14 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
   }
 
  private:
+  void ring_by_socket() const;
+
   Session& session_;
   const std::uint64_t id_;
   const shared::Side side_;
   const MappedFile memory_;
   const shared::Link view_;
-  Fd socket_;
+  KeptFd socket_;
   bool closed_ = false;
   bool detached_ = false;
 

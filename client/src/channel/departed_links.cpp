@@ -2,6 +2,7 @@
 
 #include "base/at_exit.hpp"
 #include "channel/channel_link.hpp"
+#include "connection/fork.hpp"
 #include "connection/session.hpp"
 
 namespace tensord::detail {
@@ -13,7 +14,9 @@ void DepartedLinks::free_all(Lock& lock, Session& session) {
     const std::shared_ptr<ChannelLink> link = links_.back().lock();
     links_.pop_back();
     if (!link || link->borrower.idle() || session.lost()) continue;
-    AtExit try_again([&] { add(*link); });
+    AtExit try_again([&, forks = fork_depth.load()] {
+      if (forks == fork_depth) add(*link);
+    });
     try {
       link->borrower.trade_loans_for_holds(lock);
     } catch (const Error& error) {

@@ -13,17 +13,6 @@ namespace {
 // Whether trying again later may work.
 bool is_passing(Code code) { return code == Code::unavailable || code == Code::out_of_memory; }
 
-// Returns whether the daemon has heard. If not, the lifeline takes it to whichever daemon comes next.
-bool leave(Session& session, wire::Leave request) noexcept {
-  try {
-    session.ask<wire::Done>(request);
-    return true;
-  } catch (...) {
-    session.notify(request);
-    return false;
-  }
-}
-
 }  // namespace
 
 End::End(ClientState& client, wire::Join join, Seconds spin)
@@ -51,7 +40,7 @@ void End::close() noexcept {
   for (const auto& link : links_) close_link(*link);
   if (sleeper_) wake_others();
   lock.unlock();
-  const bool heard = leave(*session_, {id_});
+  const bool heard = session_->leave({id_});
   lock.lock();
   while (!links_.empty()) {
     // Otherwise the loans stay on record, and their buffers out of use, until they come back.
@@ -61,29 +50,53 @@ void End::close() noexcept {
   session_->sweep_loans();
 }
 
-void End::refresh(Lock& lock) {
-  while (refreshing_ && !closed_) follow(lock, kNever);
+void End::require_open() const {
   if (closed_) fail(Code::closed, "this end of channel ", quote(join_.channel), " is closed");
-  const std::uint64_t news = news_.load(std::memory_order_acquire);
-  if (news == news_seen_) return;
+  if (session_->lost()) require_descriptors();
+}
 
-  refreshing_ = true;
+void End::require_descriptors() const {
+  if (!sleeper_->was_taken_away()) return;
+  fail(Code::closed, "the program has closed the descriptors of this end of channel ", quote(join_.channel),
+       "; make a new sender or receiver");
+}
+
+void End::refresh(Lock& lock) {
+  require_open();
+  const std::uint64_t news = news_.load(std::memory_order_acquire);
+  // Another call is usually about to finish the job. But it may be waiting for longer than this one may, or be a task
+  // whose turn does not come while this one runs.
+  if (constexpr Nanos kUsualRefresh = 10 * kMillisecond; refreshing_ > 0 && news != news_seen_)
+    follow(lock, monotonic_now() + kUsualRefresh);
+  while (news_seen_ == UINT64_MAX || news > news_seen_) {
+    if (try_refresh(lock, news)) break;
+  }
+  require_open();
+}
+
+// Returns false if another call's list has come first, in which case nobody knows which is the later.
+bool End::try_refresh(Lock& lock, std::uint64_t news) {
+  ++refreshing_;
   const AtExit done([this] {
-    refreshing_ = false;
-    changed_.notify_all();
+    --refreshing_;
+    wake_followers();
   });
+  const std::uint64_t done_before = refreshes_done_;
   wire::Links listed;
   std::vector<std::shared_ptr<ChannelLink>> added;
   {
+    const std::uint64_t known = last_link_;
     const Unlocked unlocked(lock);
     listed = session_->ask<wire::Links>(wire::ListLinks{id_});
     for (const wire::LinkRecord& record : listed.links) {
-      if (record.link <= last_link_) continue;
+      if (record.link <= known) continue;
       if (auto link = open_link(record)) added.push_back(std::move(link));
     }
   }
-  if (closed_) return refresh(lock);
+  require_open();
+  if (refreshes_done_ != done_before) return false;
 
+  ++refreshes_done_;
   for (auto& link : added) {
     if (!link->closed()) sleeper_->add(*link);
     last_link_ = link->id();
@@ -93,6 +106,7 @@ void End::refresh(Lock& lock) {
   follow_list(listed.links);
   ever_linked_ = listed.ever_linked;
   news_seen_ = news;
+  return true;
 }
 
 void End::follow_list(const std::vector<wire::LinkRecord>& records) {
@@ -149,7 +163,7 @@ void End::cut(Lock& lock, ChannelLink& link) {
   bool heard = false;
   {
     const Unlocked unlocked(lock);
-    heard = leave(*session_, {id_, link.id()});
+    heard = session_->leave({id_, link.id()});
   }
   if (heard) link.lender.forget_all();
 }
@@ -159,19 +173,23 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
   const Envelope& envelope = taken.envelope;
   Value& value = ChannelAccess::value_of(message);
   TensorState& tensor = TensorAccess::raw(TensorAccess::tensor_of(value));
+  const bool in_parcel = !envelope.plain() && envelope.has(Envelope::kParcel);
   std::vector<StorageRef> parts(envelope.plain() ? 0 : envelope.parts());
   const auto give_up = [&] {
     link.borrower.discard(envelope);
     taken.link = nullptr;
   };
   try {
-    if (!link.borrower.open(lock, envelope, envelope.plain() ? std::span(&tensor.storage, 1) : std::span(parts))) {
+    if (in_parcel ? !link.borrower.open_parcel(lock, envelope, value)
+                  : !link.borrower.open(lock, envelope,
+                                        envelope.plain() ? std::span(&tensor.storage, 1) : std::span(parts))) {
       give_up();
       cut(lock, link);
       return false;
     }
   } catch (const Error& error) {
-    if (is_passing(error.code()) && !closed_) throw;
+    // In the child of a fork, where a task goes on too, the message is still the parent's.
+    if (left_behind() || (is_passing(error.code()) && !closed_)) throw;
     give_up();
     ++missed_;
     throw;
@@ -183,7 +201,7 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
   try {
     if (envelope.plain()) {
       envelope.unpack_plain(tensor);
-    } else {
+    } else if (!in_parcel) {
       value = envelope.unpack(parts);
     }
     ChannelAccess::mark_present(message, envelope.sequence());
@@ -209,9 +227,14 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
 
 [[gnu::noinline]] bool End::wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons,
                                         const std::function<bool()>& attempt) {
-  const Nanos deadline = timeout == kNever || timeout == 0 ? timeout : later_by(monotonic_now(), timeout);
+  Nanos deadline = timeout;
+  if (timeout != kNever && timeout != 0) {
+    // The call may have spent some of its time on the daemon.
+    const Nanos now = monotonic_now();
+    deadline = std::min(later_by(now, timeout), TimeLimit::begin_wait(now).deadline);
+  }
   while (deadline == kNever || (deadline != 0 && monotonic_now() < deadline)) {
-    wanted_ = (watching_ != 0 || followers_ > 0 ? wanted_ : 0) | reasons;
+    wanted_ = (watching_ != 0 || !followers_.empty() ? wanted_ : 0) | reasons;
     if (watching_ == 0) {
       lead(lock, deadline);
     } else {
@@ -245,12 +268,16 @@ void End::lead(Lock& lock, Nanos deadline) {
     }
   }
   watching_ = wanted_;
-  lock.unlock();
-  const bool changed = arrived || sleeper_->wait(deadline);
-  lock.lock();
-  watching_ = 0;
-  sleeper_->end();
-  if (followers_ > 0) changed_.notify_all();
+  bool changed = arrived;
+  {
+    const AtExit hand_over([this] {
+      watching_ = 0;
+      sleeper_->end();
+      wake_followers();
+    });
+    const Unlocked unlocked(lock);
+    changed = changed || sleeper_->wait(deadline);
+  }
   if (changed && !arrived) return;
   const Unlocked unlocked(lock);
   check_interrupt();
@@ -258,16 +285,24 @@ void End::lead(Lock& lock, Nanos deadline) {
 }
 
 void End::follow(Lock& lock, Nanos deadline) {
-  ++followers_;
-  changed_.wait_for(lock, std::chrono::nanoseconds(std::min(kSleepSlice, time_until(deadline, monotonic_now()))));
-  --followers_;
+  // The leader may be a task whose thread is busy.
+  constexpr Nanos kLongestFollowing = 250 * kMillisecond;
+  {
+    const auto own = followers_.emplace(followers_.end());
+    const AtExit awake([&] { followers_.erase(own); });
+    own->sleep(lock, std::min(deadline, monotonic_now() + kLongestFollowing));
+  }
   const Unlocked unlocked(lock);
   check_interrupt();
 }
 
+void End::wake_followers() {
+  for (Wakeup& follower : followers_) follower.wake();
+}
+
 void End::wake_others() {
   if (watching_ != 0) sleeper_->interrupt();
-  changed_.notify_all();
+  wake_followers();
   if (sleeper_->has_descriptor()) sleeper_->raise_descriptor();
 }
 
@@ -281,6 +316,7 @@ void End::clear_descriptor() {
 }
 
 void End::require_daemon() const {
+  require_descriptors();
   // The daemon also closes the socket of an end that has left.
   if (sleeper_->daemon_is_there() || closed_) return;
   fail(Code::unavailable, "the daemon at ", quote(session_->socket()), " has gone, and channel ", quote(join_.channel),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <condition_variable>
+#include <list>
 #include <tensord/channel.hpp>
 
 #include "base/at_exit.hpp"
@@ -8,6 +8,8 @@
 #include "channel/sleeper.hpp"
 #include "connection/fork.hpp"
 #include "connection/session.hpp"
+#include "connection/time_limit.hpp"
+#include "connection/wakeup.hpp"
 
 namespace tensord::detail {
 
@@ -28,6 +30,8 @@ struct ChannelAccess {
     pending.state_ = std::move(request);
     return pending;
   }
+  // False if try_wait() would find nothing. It never waits for the daemon's news.
+  static bool may_be_settled(const PendingAnswer& pending) noexcept;
   static Value& value_of(Message& message) { return message.value_; }
   static void mark_present(Message& message, std::uint64_t sequence) {
     message.sequence_ = sequence;
@@ -56,10 +60,33 @@ class End {
  protected:
   ~End() { close(); }
 
+  // For the length of a call. Its requests to the daemon keep its timeout, and stop when the end is closed.
+  class Call {
+   public:
+    Call(const End& end, Nanos timeout, Nanos grace_without_timeout = kPatience)
+        : limit_(timeout, grace_without_timeout),
+          closed_(call_context().closed),
+          outer_(std::exchange(closed_, &end.closed_)) {}
+    Call(const Call&) = delete;
+    Call& operator=(const Call&) = delete;
+    ~Call() { closed_ = outer_; }
+
+   private:
+    const TimeLimit limit_;
+    const std::atomic<bool>*& closed_;
+    const std::atomic<bool>* const outer_;
+  };
+
   // Throws unless it is open, and catches up with the daemon's news.
   Lock enter() {
     Lock lock(session().channel_mutex());
     catch_up(lock);
+    return lock;
+  }
+  // The same without the news, so that it never waits.
+  Lock enter_at_once() {
+    Lock lock(session().channel_mutex());
+    require_open();
     return lock;
   }
   [[nodiscard]] bool has_news() const { return news_.load(std::memory_order_acquire) != news_seen_; }
@@ -96,31 +123,35 @@ class End {
 
  private:
   void catch_up(Lock& lock) {
-    if (closed_ || has_news()) refresh(lock);
+    if (closed_ || has_news() || session_->lost()) refresh(lock);
     while (!session_->departed_links.empty()) {
       session_->departed_links.free_all(lock, *session_);
       refresh(lock);
     }
   }
+  [[gnu::noinline]] void require_open() const;
+  void require_descriptors() const;
   [[gnu::noinline]] void refresh(Lock& lock);
+  bool try_refresh(Lock& lock, std::uint64_t news);
   void follow_list(const std::vector<wire::LinkRecord>& records);
   void close_link(ChannelLink& link);
   std::shared_ptr<ChannelLink> open_link(const wire::LinkRecord& record);
   bool wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons, const std::function<bool()>& attempt);
   void lead(Lock& lock, Nanos deadline);
   [[gnu::noinline]] void follow(Lock& lock, Nanos deadline);
+  void wake_followers();
   [[gnu::noinline]] void require_daemon() const;
   [[noreturn]] void fail_left_behind() const;
 
   const std::uint32_t fork_depth_ = fork_depth;
   const std::atomic<std::uint64_t>& news_;
-  std::uint64_t news_seen_ = UINT64_MAX;
+  std::uint64_t news_seen_ = UINT64_MAX;  // The daemon's count never gets there.
   std::uint64_t id_ = 0;
   std::uint64_t last_link_ = 0;
-  bool refreshing_ = false;
+  std::uint32_t refreshing_ = 0;
+  std::uint64_t refreshes_done_ = 0;
 
-  std::condition_variable_any changed_;
-  std::uint32_t followers_ = 0;
+  std::list<Wakeup> followers_;
   std::uint32_t wanted_ = 0;    // The reasons of all who have waited since nobody did.
   std::uint32_t watching_ = 0;  // The reasons of the thread that sleeps, if one does.
 };

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/interrupt.hpp"
-#include "connection/session.hpp"
+#include "base/fail.hpp"
+#include "storage/pool_storage.hpp"
 #include "storage/value_codec.hpp"
 #include "tensor/dtype_table.hpp"
 
@@ -105,13 +105,6 @@ void Envelope::unpack_plain(TensorState& tensor) const {
 }
 
 Value Envelope::unpack(std::span<const StorageRef> storages) const {
-  if (has(kParcel)) {
-    const Uninterrupted whole;
-    PoolStorage& parcel = pool_storage_in(*storages.front());
-    Response response = parcel.session().call(wire::GetGradient{parcel.require_hold()});
-    if (std::holds_alternative<wire::Done>(response.reply.result)) fail(Code::invalid_argument, "its parcel is empty");
-    return receive_value(parcel.session(), response);
-  }
   const std::size_t word = sizes_word(storages.size());
   std::string_view text(reinterpret_cast<const char*>(words_.data() + word + 1), 8 * (used() - word - 1));
   std::string spilled;

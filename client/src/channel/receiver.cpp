@@ -39,6 +39,7 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
 
   [[gnu::flatten]] Message receive(Nanos timeout) {
     Message message;
+    const Call call(*this, timeout, kGrace);
     Lock lock = enter();
     Taken taken;
     while (true) {
@@ -85,7 +86,7 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
   }
 
   int descriptor() {
-    const Lock lock = enter();
+    const Lock lock = enter_at_once();
     const int descriptor = sleeper_->descriptor();
     raised_ = false;
     update_descriptor();
@@ -179,6 +180,7 @@ Question::~Question() {
 bool Question::answer(const Value& value, const SendOptions& options) {
   if (answered_.exchange(true)) fail(Code::invalid_argument, "the request has been answered already");
   AtExit may_try_again([this] { answered_ = false; });
+  const TimeLimit limit(options.placement.timeout);
   Cargo cargo(end_->session(), value, options);
   const auto link = link_.lock();
   const bool delivered = link && end_->reply(*link, sequence_, cargo);

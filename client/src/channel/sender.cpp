@@ -29,6 +29,7 @@ class SenderEnd final : public End {
         min_receivers_(options.min_receivers) {}
 
   std::uint32_t send(Cargo& cargo, Nanos timeout, Request* request = nullptr) {
+    const Call call(*this, timeout);
     Lock lock = enter();
     const bool asks = request != nullptr;
     const auto too_many = [&] { return asks && requests_.size() >= shared::kMaxRequests; };
@@ -66,12 +67,9 @@ class SenderEnd final : public End {
 
   Message await(Request& request, Nanos timeout) {
     Message message;
+    const Call call(*this, timeout, kGrace);
     Lock lock = enter();
-    const auto settled = [&] {
-      collect_answers(lock);
-      return !request.sequence || request.answer.link != nullptr || request.may_answer == 0;
-    };
-    if (!wait(lock, timeout, shared::kForMessage, settled)) return message;
+    if (!wait(lock, timeout, shared::kForMessage, [&] { return is_settled(lock, request); })) return message;
     if (!request.sequence) fail(Code::closed, "the answer has been taken already");
     if (request.answer.link == nullptr) fail_unanswered(request);
 
@@ -88,6 +86,11 @@ class SenderEnd final : public End {
     return message;
   }
 
+  bool may_be_settled(Request& request) {
+    Lock lock = enter_at_once();
+    return has_news() || wait(lock, 0, shared::kForMessage, [&] { return is_settled(lock, request); });
+  }
+
   void forget(Request& request) noexcept {
     if (left_behind()) return;
     const Lock lock(session_->channel_mutex());
@@ -96,12 +99,12 @@ class SenderEnd final : public End {
   }
 
   int descriptor() {
-    const Lock lock = enter();
+    const Lock lock = enter_at_once();
     return sleeper_->descriptor();
   }
 
   void clear() {
-    const Lock lock = enter();
+    const Lock lock = enter_at_once();
     if (sleeper_->has_descriptor()) clear_descriptor();
   }
 
@@ -115,6 +118,11 @@ class SenderEnd final : public End {
   }
   static bool can_ask(const ChannelLink& link, bool asks) {
     return !asks || link.unanswered.size() < shared::kMaxRequests;
+  }
+
+  bool is_settled(Lock& lock, const Request& request) {
+    collect_answers(lock);
+    return !request.sequence || request.answer.link != nullptr || request.may_answer == 0;
   }
 
   bool can_send(const Cargo& cargo, bool asks) {
@@ -210,6 +218,14 @@ class SenderEnd final : public End {
 };
 
 Request::~Request() { end->forget(*this); }
+
+bool ChannelAccess::may_be_settled(const PendingAnswer& pending) noexcept {
+  try {
+    return !pending.state_ || pending.state_->end->may_be_settled(*pending.state_);
+  } catch (const Error&) {
+    return true;
+  }
+}
 
 }  // namespace detail
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "base/interrupt.hpp"
 #include "channel/channel_link.hpp"
 #include "channel/end.hpp"
 #include "connection/session.hpp"
+#include "connection/time_limit.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord::detail {
@@ -81,7 +83,8 @@ void Session::obtain_hold(PoolStorage& storage) {
   if (!storage.has_hold()) fail(Code::not_found, "the daemon knows of no loan of this tensor: its link was damaged");
 }
 
-// With the session locked throughout, so that no thread receives another message meanwhile.
+// For a daemon that cannot give them to the child itself. The session stays locked, so that no thread receives another
+// message meanwhile.
 void Session::obtain_holds_for_fork() {
   for (const auto& link : links_) {
     std::vector<PoolStorage*> storages = link->borrower.without_holds();
@@ -157,7 +160,7 @@ bool Session::try_reclaim(PoolStorage& storage, Nanos timeout) {
     if (monotonic_now() >= patience) return false;
   }
   const std::lock_guard lock(mutex_);
-  return !fork_in_flight() && ledger().try_reclaim(storage.hold());
+  return !fork_in_flight() && !connection_->in_doubt() && ledger().try_reclaim(storage.hold());
 }
 
 void Session::forget_segments(std::span<const std::uint64_t> segments) noexcept {
@@ -165,6 +168,22 @@ void Session::forget_segments(std::span<const std::uint64_t> segments) noexcept 
     mappings_.forget(segment);
     for (const auto& link : links_) link->borrower.forget_buffers(segment);
   }
+}
+
+// Waiting for the reply lets the caller know that the other side sees the change. It is not worth much time.
+bool Session::leave(const wire::Leave& request) noexcept {
+  constexpr Nanos kWaitForReply = 200 * kMillisecond;
+  try {
+    const Uninterrupted whole;
+    const TimeLimit briefly(0, kWaitForReply);
+    if (!lost() && !connection_->is_silent_for(kWaitForReply / 2)) {
+      ask<wire::Done>(request);
+      return true;
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  connection_->notify(request);
+  return false;
 }
 
 void Session::add_end(std::weak_ptr<End> end) {

@@ -15,7 +15,7 @@ namespace {
 // A peer can clear a bell that it shares, and a daemon that is gone for good rings none.
 constexpr Nanos kLongestSleep = kSecond;
 
-void add_to(const Fd& epoll, int descriptor, std::uint32_t events) {
+void add_to(const KeptFd& epoll, int descriptor, std::uint32_t events) {
   epoll_event event{.events = events, .data = {.fd = descriptor}};
   if (::epoll_ctl(epoll.get(), EPOLL_CTL_ADD, descriptor, &event) != 0)
     fail_errno("cannot watch a channel's descriptor");
@@ -28,26 +28,28 @@ Sleeper::Sleeper(Nanos spin, Fd daemon_socket)
     : spin_(spin),
       spinner_(spin),
       daemon_socket_(std::move(daemon_socket)),
-      epoll_(new_epoll()),
-      interruption_(new_eventfd()) {
-  add_to(epoll_, daemon_socket_.get(), EPOLLIN | EPOLLET);
-  sockets_.insert(daemon_socket_.get());
+      epoll_(KeptFd::marked(new_epoll())),
+      interruption_(KeptFd::marked(new_eventfd())) {
+  add(daemon_socket_);
   add_to(epoll_, interruption_.get(), EPOLLIN | EPOLLET);
 }
 
-void Sleeper::add(const ChannelLink& link) {
-  add_to(epoll_, link.socket(), EPOLLIN | EPOLLET);
-  sockets_.insert(link.socket());
+void Sleeper::add(const ChannelLink& link) { add(link.socket()); }
+
+void Sleeper::add(const KeptFd& socket) {
+  add_to(epoll_, socket.get(), EPOLLIN | EPOLLET);
+  sockets_[socket.number()] = &socket;
 }
 
 // Closing it would not be enough, because the daemon has the same socket open.
 void Sleeper::remove(const ChannelLink& link) {
-  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, link.socket(), nullptr);
-  sockets_.erase(link.socket());
+  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, link.socket().get(), nullptr);
+  sockets_.erase(link.socket().number());
 }
 
 void Sleeper::begin(std::uint32_t reasons) {
   reasons_ = reasons;
+  scheduler_ = usable_scheduler();
   links_.clear();
   watched_.clear();
   watch(interruptions_, interruptions_.load(std::memory_order_relaxed));
@@ -55,10 +57,10 @@ void Sleeper::begin(std::uint32_t reasons) {
 
 bool Sleeper::wait(Nanos deadline) {
   if (poll(deadline)) return true;
-  if (spin_ == kNever) return false;
-  const Nanos slice = interrupt_check.load(std::memory_order_relaxed) != nullptr ? kSleepSlice : kLongestSleep;
+  if (spin_ == kNever && scheduler_ == nullptr) return false;
+  const Nanos slice = scheduler_ == nullptr && is_interruptible() ? kSleepSlice : kLongestSleep;
   const Nanos duration = deadline == kNever ? slice : std::min(slice, time_until(deadline, monotonic_now()));
-  if (links_.size() == 1) {
+  if (uses_futex()) {
     sleep_on_futex(duration);
   } else {
     sleep_in_epoll(duration);
@@ -68,6 +70,8 @@ bool Sleeper::wait(Nanos deadline) {
 
 bool Sleeper::poll(Nanos deadline) {
   const auto changes_soon = [this] { return soon([this] { return changed(); }, 1 + 256 / watched_.size()); };
+  // A task must not keep its thread from the others for long.
+  if (scheduler_ != nullptr) deadline = std::min(deadline, monotonic_now() + kMillisecond);
   if (spin_ != kNever) return spinner_.poll(changes_soon, deadline);
   for (const Nanos end = std::min(deadline, monotonic_now() + kSleepSlice); monotonic_now() < end;) {
     if (changes_soon()) return true;
@@ -84,7 +88,9 @@ void Sleeper::sleep_on_futex(Nanos duration) {
 
 void Sleeper::sleep_in_epoll(Nanos duration) {
   for (const auto& link : links_) arm_descriptor(*link, reasons_);
-  if (!changed()) find_ready(static_cast<int>((duration + kMillisecond - 1) / kMillisecond), ready_);
+  if (changed()) return;
+  if (scheduler_ != nullptr) scheduler_->sleep(0, epoll_.get(), monotonic_now() + std::exchange(duration, 0));
+  find_ready(static_cast<int>((duration + kMillisecond - 1) / kMillisecond), ready_);
 }
 
 void Sleeper::find_ready(int milliseconds, std::vector<int>& ready) const {
@@ -97,7 +103,7 @@ void Sleeper::find_ready(int milliseconds, std::vector<int>& ready) const {
 bool Sleeper::drain(std::vector<int>& ready) {
   std::erase_if(ready, [this](int descriptor) { return !sockets_.contains(descriptor); });
   std::array<char, 256> bytes;
-  for (const int socket : ready) ::recv(socket, bytes.data(), bytes.size(), MSG_DONTWAIT);
+  for (const int socket : ready) ::recv(sockets_.at(socket)->get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
   const bool any = !ready.empty();
   ready.clear();
   return any;
@@ -116,16 +122,16 @@ bool Sleeper::daemon_is_there() const {
 
 void Sleeper::interrupt() {
   ++interruptions_;
-  if (links_.size() != 1) return static_cast<void>(::eventfd_write(interruption_.get(), 1));
+  if (!uses_futex()) return static_cast<void>(::eventfd_write(interruption_.get(), 1));
   shared::Bell& bell = links_.front()->own_bell();
   bell.word.fetch_add(shared::kBellRung);
   shared::futex_wake_all(bell.word);
 }
 
 int Sleeper::descriptor() {
-  if (outer_) return outer_.get();
-  Fd outer = new_epoll();
-  flag_ = new_eventfd();
+  if (outer_.get() >= 0) return outer_.number();
+  KeptFd outer = KeptFd::marked(new_epoll());
+  flag_ = KeptFd::marked(new_eventfd());
   add_to(outer, epoll_.get(), EPOLLIN);
   add_to(outer, flag_.get(), EPOLLIN);
   outer_ = std::move(outer);

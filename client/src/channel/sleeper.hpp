@@ -1,11 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
-#include <set>
 #include <vector>
 
-#include "base/fd.hpp"
+#include "base/kept_fd.hpp"
+#include "base/scheduler.hpp"
 #include "base/spin.hpp"
 
 namespace tensord::detail {
@@ -28,11 +29,13 @@ class Sleeper {
   void begin(std::uint32_t reasons);
   void listen_to(const std::shared_ptr<ChannelLink>& link) { links_.push_back(link); }
   void watch(const std::atomic<std::uint64_t>& word, std::uint64_t seen) { watched_.push_back({&word, seen}); }
-  // Returns whether something may have changed. It may also return early.
+  // Returns whether something may have changed. It may also return early, and for a task throw.
   bool wait(Nanos deadline);
   // After a wait, with the lock again.
   void end();
   [[nodiscard]] bool daemon_is_there() const;
+  // Whether the program has closed its descriptors.
+  [[nodiscard]] bool was_taken_away() const { return daemon_socket_.was_taken_away() || epoll_.was_taken_away(); }
 
   // Ends the wait that another thread is in.
   void interrupt();
@@ -58,6 +61,8 @@ class Sleeper {
     }
     return false;
   }
+  [[nodiscard]] bool uses_futex() const { return links_.size() == 1 && scheduler_ == nullptr; }
+  void add(const KeptFd& socket);
   bool poll(Nanos deadline);
   void sleep_on_futex(Nanos duration);
   void sleep_in_epoll(Nanos duration);
@@ -66,17 +71,18 @@ class Sleeper {
 
   const Nanos spin_;
   Spinner spinner_;
-  Fd daemon_socket_;
-  Fd epoll_;
-  Fd interruption_;
+  KeptFd daemon_socket_;
+  KeptFd epoll_;
+  KeptFd interruption_;
   // The event loop's descriptor is an epoll of epoll_ and of this flag, which the sleeper's own draining leaves alone.
-  Fd outer_;
-  Fd flag_;
-  std::set<int> sockets_;
+  KeptFd outer_;
+  KeptFd flag_;
+  std::map<int, const KeptFd*> sockets_;
   std::vector<int> ready_;
 
   std::atomic<std::uint64_t> interruptions_ = 0;
   std::uint32_t reasons_ = 0;
+  Scheduler* scheduler_ = nullptr;
   std::vector<std::shared_ptr<ChannelLink>> links_;
   std::vector<Watched> watched_;
 };

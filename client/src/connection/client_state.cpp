@@ -40,6 +40,7 @@ Session& ClientState::renew() {
   const ForkExclusion lock;
   if (Session* session = usable()) return *session;
   if (!sessions_.empty()) sessions_.back()->close();
+  renewed_ = !sessions_.empty();
   sessions_.push_back(opened);
   current_ = opened.get();
   return *opened;

@@ -38,6 +38,7 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
     const Session* current = current_.load(std::memory_order_acquire);
     return current != nullptr ? current->socket() : "";
   }
+  [[nodiscard]] bool has_renewed() const { return renewed_.load(std::memory_order_relaxed); }
   void close() noexcept;
 
  private:
@@ -46,6 +47,7 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
 
   const ConnectOptions options_;
   std::atomic<Session*> current_ = nullptr;
+  std::atomic<bool> renewed_ = false;
   // A ForkExclusion guards these. Lost sessions are kept, because other threads may still be inside them.
   std::vector<std::shared_ptr<Session>> sessions_;
   bool closed_ = false;

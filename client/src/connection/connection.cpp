@@ -1,29 +1,21 @@
 #include "connection/connection.hpp"
 
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <thread>
 
-#include "base/at_exit.hpp"
-#include "base/interrupt.hpp"
 #include "base/text.hpp"
+#include "connection/background.hpp"
+#include "connection/quick_mutex.hpp"
+#include "connection/time_limit.hpp"
 #include "shared/ledger.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord::detail {
 namespace {
 
-using Arrival = wire::Inbox::Arrival;
-
-// How long a daemon that has not closed the lifeline may stay out of reach.
-constexpr Nanos kPatience = 30 * kSecond;
-// How often one call may break its link before it gives up.
-constexpr unsigned kMostAttempts = 20;
-
-// Before a one-way request on the link, the daemon handles what is on the lifeline.
-std::string barrier() { return frame_of({.call = wire::Release{}}); }
+// Nothing wakes the call that sleeps on the link when the client is closed while the daemon is silent.
+constexpr Nanos kLongestSleepOnLink = kSecond;
 
 // Null for a call that never waits.
 std::uint64_t* timeout_of(wire::Call& call) {
@@ -34,271 +26,315 @@ std::uint64_t* timeout_of(wire::Call& call) {
   return std::visit(find, call);
 }
 
+bool shares_buffers(const wire::Call& call) {
+  return std::holds_alternative<wire::Put>(call) || std::holds_alternative<wire::Share>(call) ||
+         std::holds_alternative<wire::SetGradient>(call) || std::holds_alternative<wire::Freeze>(call);
+}
+
 }  // namespace
 
-struct Connection::Pending {
-  wire::Request request;
-  std::shared_ptr<Link> sent_on;
-  std::optional<Response> response;
-  bool aborted = false;
-  bool posted = false;  // Its reply has yet to be looked for in the mailbox.
-};
-
-Connection::Connection(Address address, Fd lifeline, std::shared_ptr<Link> link, const MappedFile& ledger)
-    : address_(std::move(address)),
-      mailbox_(shared::Ledger(ledger.data()).header().mailbox),
-      lost_(link == nullptr),
-      lifeline_(std::make_shared<Fd>(std::move(lifeline))),
-      link_(std::move(link)),
-      spinner_(address_.spin) {}
+Connection::Connection(Address address, Line::Parts parts, const MappedFile& ledger)
+    : mailbox_(shared::Ledger(ledger.data()).header().mailbox),
+      line_(std::move(address), std::move(parts)),
+      link_spinner_(line_.address().spin),
+      mailbox_spinner_(line_.address().spin) {}
 
 Response Connection::call(wire::Call call, std::span<const int> descriptors) {
-  Pending pending{{.descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = std::move(call)}};
-  std::unique_lock lock(mutex_);
+  Guard lock(mutex_);
   // It may have begun just before the client was closed.
-  pending.aborted = calls_aborted_ && std::holds_alternative<wire::Get>(pending.request.call);
-  pending.request.id = ++last_id_;
-  pending.request.received.swap(received_);
-  pending_.push_back(&pending);
-  AtExit give_up([&] {
-    if (!lock) lock.lock();
-    std::erase(pending_, &pending);
-    lock.unlock();
-    notify(wire::Cancel{pending.request.id});
-  });
-
+  if (calls_aborted_ && std::holds_alternative<wire::Get>(call)) fail(Code::closed, "the client was closed");
+  PendingCall& pending = calls_.add(
+      {++last_id_, std::exchange(received_, {}), static_cast<std::uint32_t>(descriptors.size()), std::move(call)});
+  const AtExit end([&] { end_call(pending); });
   std::uint64_t* const timeout = timeout_of(pending.request.call);
-  const Nanos deadline = timeout != nullptr ? later_by(monotonic_now(), *timeout) : kNever;
-  Nanos last_attempt = 0;
-  for (unsigned attempts = 0; !pending.response;) {
-    if (pending.aborted || hung_up_) fail(Code::closed, "the client was closed");
-    if (lost() && !refusal_.empty()) fail(Code::out_of_memory, "the daemon has refused this process: ", refusal_);
-    if (lost())
-      fail(Code::unavailable, "the daemon at ", quote(address_.path), " has gone, and all that it held with it");
-    if (pending.sent_on == link_) {
-      take_turn(lock, pending);
+  const TimeLimit unless_the_call_has_one(timeout != nullptr ? *timeout : 0);
+  CallClock clock(timeout != nullptr ? *timeout : 0);
+  bool told_to_expire = false;
+
+  for (std::string frame; !pending.response;) {
+    require_open(pending);
+    const bool was_sent = is_sent(pending);
+    if (!was_sent && frame.empty()) {
+      // A wait outlasts any number of restarts.
+      if (pending.sent_on) clock.count_attempt(monotonic_now(), timeout == nullptr || pending.sent_on->refused);
+      if (pending.sent_on && timeout != nullptr) *timeout = clock.timeout_left(monotonic_now());
+      const Unlocked unlocked(lock);
+      frame = frame_of(pending.request);
       continue;
     }
-    if (pending.sent_on) {
-      const Nanos now = monotonic_now();
-      // A wait outlasts any number of restarts.
-      const bool to_blame = timeout == nullptr || pending.sent_on->refused;
-      attempts = now - std::exchange(last_attempt, now) > kSecond || !to_blame ? 0 : attempts + 1;
-      if (timeout != nullptr) *timeout = std::max<Nanos>(time_until(deadline, now), 1);
-      if (attempts == kMostAttempts) fail(Code::unavailable, "the daemon keeps closing the connection; see its log");
-    }
-    pending.sent_on = link_;
-    // Only the mailbox needs it encoded under the lock.
-    std::string frame = may_post(pending.request) ? frame_of(pending.request) : std::string();
-    pending.posted = !frame.empty() && mailbox_.post(std::string_view(frame).substr(wire::kHeaderBytes));
-    if (pending.posted) continue;
-    lock.unlock();
-    if (frame.empty()) frame = frame_of(pending.request);
-    send(*pending.sent_on, frame, pending.request.id, descriptors);
-    lock.lock();
+    const bool just_sent = !was_sent && send(lock, pending, frame, descriptors);
+    if (pending.response) break;
+    if (just_sent) frame.clear();
+    require_open(pending);
+    await(lock, pending, watch_clock(pending, clock, told_to_expire), just_sent);
   }
-
-  give_up.dismiss();
-  std::erase(pending_, &pending);
   received_.push_back(pending.request.id);
   return std::move(*pending.response);
 }
 
-void Connection::send(Link& link, std::string_view frame, std::uint64_t id, std::span<const int> descriptors) {
-  const std::lock_guard lock(sending_);
-  // The reader then sees the link's end.
-  if (!link.send(frame, id, descriptors)) ::shutdown(link.socket.get(), SHUT_RDWR);
+void Connection::require_open(const PendingCall& pending) const {
+  if (pending.failure) throw Error(*pending.failure);
+  // A greenlet that was in a call goes on in the child too.
+  if (left_behind_) fail(Code::closed, "the call stayed with the parent of a fork; make it again");
+  if (hung_up_) fail(Code::closed, "the client was closed");
+  if (const std::atomic<bool>* closed = call_context().closed; closed != nullptr && *closed)
+    fail(Code::closed, "it was closed during the call");
+  if (!line_.gone()) return;
+  if (!refusal_.empty()) fail(Code::out_of_memory, "the daemon has refused this process: ", refusal_);
+  fail(Code::unavailable, "the daemon at ", quote(address().path), " has gone, and all that it held with it");
 }
 
-// Only a call that is alone, and so reads next.
-bool Connection::may_post(const wire::Request& request) const {
-  return pending_.size() <= 1 && request.descriptors == 0 && link_->settled() && mailbox_.is_open();
-}
-
-// Returns false if the reply comes on the link.
-bool Connection::collect_posted(Pending& pending) {
-  if (!std::exchange(pending.posted, false)) return false;
-  spinner_.poll([this] { return soon([this] { return !mailbox_.is_posted(); }); });
-  shared::Mailbox::Copy copy;
-  const std::optional<std::string_view> reply = mailbox_.collect(copy);
-  if (reply) pending.response.emplace(Response{decode_reply(*reply)});
-  return reply.has_value();
-}
-
-// Reads once, or waits while another thread does.
-void Connection::take_turn(std::unique_lock<std::mutex>& lock, Pending& pending) {
-  if (reading_ && interrupt_check.load() == nullptr) return changed_.wait(lock);
-  if (reading_) {
-    changed_.wait_for(lock, std::chrono::nanoseconds(kSleepSlice));
-  } else {
-    reading_ = true;
-    const AtExit hand_over([&] {
-      if (!lock) lock.lock();
-      reading_ = false;
-      changed_.notify_all();
-    });
-    lock.unlock();
-    if (!collect_posted(pending) && !receive(*pending.sent_on)) {
-      std::shared_ptr<Link> link = reconnect();
-      lock.lock();
-      if (link) refusal_.clear();
-      if (link && !hung_up_) link->send(barrier());
-      if (lost_ || (link && !hung_up_)) link_ = std::move(link);
-    }
-  }
-  if (pending.response) return;
-  lock.unlock();
-  check_interrupt();
-  lock.lock();
-}
-
-// Returns false when the link has ended.
-bool Connection::receive(Link& link) {
-  try {
-    Arrival arrival = Arrival::nothing;
-    const auto arrived = [&] { return (arrival = link.inbox.receive(link.socket.get(), false)) != Arrival::nothing; };
-    if (!spinner_.poll(arrived)) arrival = link.inbox.receive(link.socket.get(), true);
-
-    while (std::optional<Response> response = link.next_response()) {
-      if (response->reply.id == 0) link.refused = true;
-      const std::lock_guard lock(mutex_);
-      if (const auto* failure = std::get_if<wire::Failure>(&response->reply.result);
-          failure != nullptr && response->reply.id == 0 &&
-          failure->code == static_cast<std::uint32_t>(Code::out_of_memory)) {
-        refusal_ = failure->message;
-      }
-      const auto caller = std::find_if(pending_.begin(), pending_.end(), [&](const Pending* pending) {
-        return pending->request.id == response->reply.id;
-      });
-      if (caller != pending_.end()) (*caller)->response = std::move(response);
-    }
-    return arrival != Arrival::closed;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-// One attempt, so that the caller can be interrupted between them. Returns null if there is no new link.
-std::shared_ptr<Link> Connection::reconnect() {
-  const Nanos now = monotonic_now();
-  broken_since_ = std::min(broken_since_, now);
-  try {
-    if (!lifeline_holds()) fail(Code::not_found, "the lifeline is closed");
-    if (Fd socket = wire::connect_to(address_.path)) {
-      auto link = std::make_shared<Link>(std::move(socket));
-      const wire::Hello hello{.version = wire::kVersion, .secret = address_.secret, .resume = true};
-      wire::Welcome welcome = greet(*link, hello, {}, now + kSecond, false);
-      const std::lock_guard lock(mutex_);
-      resumed_pools_ = std::move(welcome.pools);
-      resumed_ = true;
-      broken_since_ = kNever;
-      return link;
-    }
-  } catch (const Error& error) {
-    if (error.code() == Code::not_found) lost_ = true;
-    if (lost_) return nullptr;
-    if (error.code() != Code::unavailable) throw;
-  }
-  if (now - broken_since_ >= kPatience) {
-    // The client is not lost, so a later call may try again.
-    broken_since_ = kNever;
-    fail(Code::unavailable, "cannot reach the daemon at ", quote(address_.path), " again");
-  }
-  std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  return nullptr;
-}
-
-bool Connection::notify(wire::Call call, std::span<const int> descriptors) noexcept {
-  const std::shared_ptr<Fd> socket = lifeline();
-  if (!socket || lost()) return false;
-  // A Cancel may overtake its request, so it follows it too.
-  const std::string reminder = std::holds_alternative<wire::Cancel>(call) ? frame_of({.call = call}) : barrier();
-  {
-    const std::lock_guard sending(sending_);
-    std::string notice(1, wire::kNoticeMark);
-    wire::append_frame(wire::Request{.id = ++last_notice_,
-                                     .descriptors = static_cast<std::uint32_t>(descriptors.size()),
-                                     .call = std::move(call)},
-                       notice);
-    if (!wire::send_all(socket->get(), notice, descriptors)) return false;
-  }
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Link> link = link_;
-  lock.unlock();
-  // If this link has broken, the next begins with a barrier.
-  const std::lock_guard sending(sending_);
-  if (link) link->send(reminder);
+// Returns false if something is in the way.
+bool Connection::send(Guard& lock, PendingCall& pending, const std::string& frame, std::span<const int> descriptors) {
+  if (!line_.link()) line_.redial(monotonic_now());
+  if (line_.has_unsent()) line_.flush();
+  const std::shared_ptr<Link>& link = line_.link();
+  if (!link || link->greeting || line_.has_backlog()) return false;
+  const bool posted = descriptors.empty() && !posting_ && link->settled() &&
+                      mailbox_.post(std::string_view(frame).substr(wire::kHeaderBytes));
+  if (!posted && !link->try_send(frame, pending.request.id, descriptors)) return false;
+  pending.sent_on = link;
+  pending.doubts_before = doubts_;
+  if (posted) collect_posted(lock, pending);
   return true;
 }
 
-// If the lifeline is full, the daemon has a nudge to read already.
-void Connection::nudge() const noexcept {
-  if (const std::shared_ptr<Fd> socket = lifeline()) wire::send_some(socket->get(), "!", {}, false);
+// If the reply is not there soon, it comes on the link.
+void Connection::collect_posted(Guard& lock, PendingCall& pending) {
+  std::optional<Response> response;
+  {
+    posting_ = true;
+    const AtExit done([this] { posting_ = false; });
+    const Unlocked unlocked(lock);
+    mailbox_spinner_.poll([this] { return soon([this] { return !mailbox_.is_posted(); }); });
+    shared::Mailbox::Copy copy;
+    if (const auto reply = mailbox_.collect(copy)) response.emplace(Response{decode_reply(*reply)});
+  }
+  if (!response) return;
+  silence_.end();
+  answer(pending, std::move(*response));
 }
 
-std::shared_ptr<Fd> Connection::lifeline() const {
+// Returns when to look again.
+Nanos Connection::watch_clock(PendingCall& pending, CallClock& clock, bool& told_to_expire) {
+  const Nanos now = monotonic_now();
+  const std::shared_ptr<Link>& link = line_.link();
+  clock.note_link(link != nullptr, now, address().path);
+  std::optional<Nanos> until = clock.look(silence_, now);
+  if (!until) {
+    fail(Code::unavailable, "the daemon at ", quote(address().path),
+         " does not answer; it may be stopped or stuck, which its log and tensorctl doctor can tell");
+  }
+  if (silence_.has_asked() && link && !link->greeting && !std::exchange(link->probed, true)) {
+    ++last_id_;
+    link->send(frame_of({.id = last_id_, .call = wire::GetStatus{}}), last_id_);
+  }
+  if (!told_to_expire && now < clock.time_to_expire()) {
+    until = std::min(*until, clock.time_to_expire());
+  } else if (!told_to_expire && is_sent(pending) && line_.has_feature(wire::kExpire)) {
+    link->send(frame_of({.call = wire::Expire{pending.request.id}}));
+    told_to_expire = true;
+  }
+  return call_context().closed != nullptr ? std::min(*until, now + kLongestSleepOnLink) : *until;
+}
+
+// One step: it reads, or sleeps until something may have changed.
+void Connection::await(Guard& lock, PendingCall& pending, Nanos until, bool just_sent) {
+  const std::shared_ptr<Link> link = line_.link();
+  if (!link) {
+    const Nanos next = line_.redial(monotonic_now());
+    if (line_.link()) return;
+    const Unlocked unlocked(lock);
+    return nap(time_until(next, monotonic_now()));
+  }
+  const bool must_send = !link->greeting && (pending.sent_on != link || link->has_unsent());
+  // A task never sleeps as the reader, since its thread may have other things to do when a reply comes.
+  const bool is_task = usable_scheduler() != nullptr;
+  const bool sleeps_reading = !reading_ && !must_send && !is_task;
+  const bool has_read = !reading_ && read(lock, link, sleeps_reading ? until : 0, just_sent);
+
+  if (!has_read && must_send) {
+    hand_over();
+    const int socket = line_.has_backlog() ? -1 : link->socket();
+    {
+      const Unlocked unlocked(lock);
+      await_descriptor(socket, POLLOUT, socket < 0 ? kMillisecond : 5 * kMillisecond);
+    }
+    return line_.flush();
+  }
+  if (!has_read && is_task) {
+    hand_over();
+    pending.wakeup.sleep(lock, std::min(until, monotonic_now() + kLongestSleepOnLink), link->socket());
+  } else if (!has_read && !sleeps_reading) {
+    calls_.follow(lock, pending, until);
+  }
+  if (pending.response || !is_interruptible()) return;
+  hand_over();
+  const Unlocked unlocked(lock);
+  check_interrupt();
+}
+
+// Returns whether anything has come, or the link has ended.
+bool Connection::read(Guard& lock, const std::shared_ptr<Link>& link, Nanos until, bool just_sent) {
+  std::vector<Response> responses;
+  Link::Arrival arrival = Link::Arrival::nothing;
+  const auto receive = [&](bool wait) { return (arrival = link->receive(wait, responses)) != Link::Arrival::nothing; };
+  try {
+    reading_ = true;
+    const AtExit done([this] { reading_ = false; });
+    const Unlocked unlocked(lock);
+    if (!just_sent && until != 0) {
+      link->await_reply(
+          std::min(time_until(until, monotonic_now()), is_interruptible() ? kSleepSlice : kLongestSleepOnLink));
+    }
+    if (!just_sent || !link_spinner_.poll([&] { return receive(false); })) receive(just_sent && until != 0);
+  } catch (const Error&) {
+    arrival = Link::Arrival::closed;
+  }
+  for (Response& response : responses) deliver(*link, std::move(response));
+  if (arrival == Link::Arrival::closed && link == line_.link()) line_.drop_link();
+  if (link != line_.link()) calls_.wake_all();
+  return arrival != Link::Arrival::nothing;
+}
+
+void Connection::deliver(Link& link, Response response) {
+  wire::Reply& reply = response.reply;
+  if (auto* welcome = std::get_if<wire::Welcome>(&reply.result)) {
+    if (&link == line_.link().get()) line_.welcome(std::move(*welcome));
+    refusal_.clear();
+    return calls_.wake_all();
+  }
+  if (link.greeting && response.failed_with(Code::not_found)) return line_.forgotten_by_daemon();
+  if (link.greeting && !response.failed_with(Code::unavailable)) return calls_.fail_all(response.error());
+  if (reply.id == 0) {
+    link.refused = true;
+    if (response.failed_with(Code::out_of_memory)) refusal_ = response.error().what();
+    return;
+  }
+  link.note_reply(reply.id);
+  link.probed = false;
+  silence_.end();
+  if (PendingCall* pending = calls_.find(reply.id); pending != nullptr && !pending->response) {
+    answer(*pending, std::move(response));
+    return pending->wakeup.wake();
+  }
+  retired_.insert(retired_.end(), reply.retired.begin(), reply.retired.end());
+}
+
+void Connection::answer(PendingCall& pending, Response response) {
+  // Requests start in order, so those that were given up before this one have had their effect.
+  if (pending.doubts_before == doubts_) in_doubt_.store(false, std::memory_order_release);
+  response.reply.retired.insert(response.reply.retired.end(), retired_.begin(), retired_.end());
+  retired_.clear();
+  pending.response = std::move(response);
+}
+
+void Connection::end_call(PendingCall& pending) noexcept {
+  // It may have been interrupted just as its reply came.
+  const bool returned = !received_.empty() && received_.back() == pending.request.id;
+  if (!returned && pending.sent_on) {
+    if (shares_buffers(pending.request.call)) {
+      ++doubts_;
+      in_doubt_ = true;
+    }
+    line_.notify(wire::Cancel{pending.request.id});
+  }
+  calls_.remove(pending);
+  hand_over();
+  finish_sending_later();
+}
+
+void Connection::hand_over() noexcept {
+  if (!reading_ && !left_behind_) calls_.wake_a_follower();
+}
+
+void Connection::finish_sending_later() noexcept {
+  if (!line_.has_unsent() || sends_in_background_) return;
+  sends_in_background_ = finish_in_background([self = shared_from_this()] {
+    const std::lock_guard lock(self->mutex_);
+    self->line_.flush();
+    self->sends_in_background_ = self->line_.has_unsent();
+    return !self->sends_in_background_;
+  });
+}
+
+bool Connection::notify(wire::Call notice) noexcept {
   const std::lock_guard lock(mutex_);
-  return lifeline_;
+  const bool sent = line_.notify(std::move(notice));
+  finish_sending_later();
+  return sent;
 }
 
-bool Connection::lifeline_holds() const {
-  const std::shared_ptr<Fd> socket = lifeline();
-  pollfd hung_up{.fd = socket ? socket->get() : -1};
-  return socket && ::poll(&hung_up, 1, 0) <= 0;
+bool Connection::send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept {
+  const std::lock_guard lock(mutex_);
+  return line_.send_fork(fork, descriptors);
+}
+
+void Connection::nudge() noexcept {
+  const std::lock_guard lock(mutex_);
+  line_.nudge();
+  finish_sending_later();
 }
 
 // No daemon stops and starts again in less time than that.
 bool Connection::found_lost() {
   if (const Nanos now = monotonic_now();
       !lost() && now > lifeline_seen_.load(std::memory_order_relaxed) + kMillisecond) {
-    if (!lifeline_holds()) lost_ = true;
+    std::ignore = found_gone();
     lifeline_seen_.store(now, std::memory_order_relaxed);
   }
   return lost();
 }
 
+bool Connection::found_gone() {
+  const std::lock_guard lock(mutex_);
+  line_.look_at_lifeline();
+  return line_.gone();
+}
+
+bool Connection::is_silent_for(Nanos duration) const {
+  const std::lock_guard lock(mutex_);
+  return later_by(silence_.asked(), duration) <= monotonic_now() && !(line_.link() && line_.link()->has_reply());
+}
+
 std::optional<std::vector<wire::Pool>> Connection::take_resumption() {
   const std::lock_guard lock(mutex_);
-  if (!resumed_.exchange(false)) return std::nullopt;
-  return std::move(resumed_pools_);
+  return line_.take_resumption();
+}
+
+std::vector<std::string> Connection::features() const {
+  const std::lock_guard lock(mutex_);
+  return line_.features();
 }
 
 void Connection::break_link() noexcept {
   const std::lock_guard lock(mutex_);
-  if (!link_) return;
-  ::shutdown(link_->socket.get(), SHUT_RDWR);
-  // It fails, but keeps the next call out of the mailbox, where that would never find the link broken.
-  link_->send(barrier());
+  line_.drop_link();
+  calls_.wake_all();
 }
 
 void Connection::abort_calls() noexcept {
-  std::unique_lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   calls_aborted_ = true;
-  if (pending_.empty()) return;
-  for (Pending* pending : pending_) pending->aborted = true;
-  changed_.notify_all();
-  const std::shared_ptr<Link> link = link_;
-  const std::uint64_t id = ++last_id_;
-  lock.unlock();
+  calls_.fail_all(Error(Code::closed, "the client was closed"));
+  if (!reading_ || !line_.link()) return;
   // The reply, which nobody waits for, wakes the thread that is reading.
-  if (link) send(*link, frame_of({.id = id, .call = wire::GetStatus{}}), id);
+  ++last_id_;
+  line_.link()->send(frame_of({.id = last_id_, .call = wire::GetStatus{}}), last_id_);
 }
 
 void Connection::hang_up() noexcept {
   const std::lock_guard lock(mutex_);
   hung_up_ = true;
-  // Other threads may be using the descriptors, so they are closed only when those are done.
-  if (lifeline_) ::shutdown(lifeline_->get(), SHUT_RDWR);
-  lifeline_.reset();
-  if (link_) ::shutdown(link_->socket.get(), SHUT_RDWR);
-  link_.reset();
-  changed_.notify_all();
+  line_.cut();
+  calls_.wake_all();
 }
 
-void Connection::abandon_in_child() noexcept {
-  if (lifeline_) lifeline_->reset();
-  if (link_) link_->socket.reset();
+MappedFile Connection::abandon_in_child() noexcept {
+  MappedFile presence = line_.abandon();
+  left_behind_ = true;
   mutex_.unlock();
+  return presence;
 }
 
 }  // namespace tensord::detail

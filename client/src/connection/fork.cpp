@@ -1,6 +1,9 @@
 // Before a fork, the parent makes the child a lifeline, a ledger that lists the buffers in use, and a connection, and
-// sends the daemon their other ends. Unless it has tensors on loan from a channel, it waits for no reply, so a daemon
-// that is stopped or restarting does not stop a fork. Afterwards each side closes the other's descriptors.
+// sends the daemon their other ends. It waits for no reply, so a daemon that is stopped or restarting does not stop a
+// fork. Afterwards each side closes the other's descriptors.
+//
+// Where that fails, as when the parent is out of descriptors, the child keeps the parent's presence instead, and the
+// parent never releases what the child has.
 
 #include "connection/fork.hpp"
 
@@ -12,7 +15,11 @@
 
 #include "base/interrupt.hpp"
 #include "base/random.hpp"
+#include "channel/channel_link.hpp"
+#include "connection/background.hpp"
 #include "connection/session.hpp"
+#include "connection/time_limit.hpp"
+#include "wire/limits.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -92,44 +99,124 @@ void NewLifeline::close() {
 
 void Session::before_fork() noexcept {
   mutex_.lock();
+  bool prepared = false;
   try {
-    if (in_use_ > 0 && !lost()) prepare_inheritance();
-  } catch (const Error&) {
-    // Out of descriptors. The child's tensors are then valid only as long as the parent holds them.
+    prepared = in_use_ == 0 || found_gone() || prepare_inheritance();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  if (!prepared) {
+    for (PoolStorage* storage : inheritable()) {
+      storage->mark_left_process();
+      storage->set_child_needs(PoolStorage::ChildNeeds::buffer);
+    }
   }
   connection_->lock_for_fork();
 }
 
-void Session::prepare_inheritance() {
-  try {
+std::vector<PoolStorage*> Session::inheritable() const {
+  std::vector<PoolStorage*> storages = by_slot_;
+  for (const auto& link : links_) std::ranges::copy(link->borrower.without_holds(), std::back_inserter(storages));
+  // CUDA does not work in the child, and its end would count as a writer's death.
+  std::erase_if(storages, [](const PoolStorage* storage) {
+    return storage == nullptr || storage->handles() == 0 || storage->gpu() != nullptr;
+  });
+  return storages;
+}
+
+bool Session::prepare_inheritance() {
+  std::vector<std::string> features = connection_->features();
+  if (std::ranges::count(features, wire::kForkWithLoans) == 0) {
     const Uninterrupted whole;
+    const TimeLimit briefly(0, kSecond);
     obtain_holds_for_fork();
-  } catch (const Error&) {
-    // At a limit. The child still inherits all that has a hold.
   }
+  auto inheritance = std::make_unique<Inheritance>();
   const Fd file = sealed_memfd("tensord-ledger", shared::kLedgerBytes);
-  MappedFile mapped(file.get(), 0, shared::kLedgerBytes, MappedFile::Access::write);
-  for (PoolStorage* storage : by_slot_) {
-    // CUDA does not work in the child, and its end would count as a writer's death.
-    if (storage == nullptr || storage->handles() == 0 || storage->gpu() != nullptr) continue;
+  inheritance->ledger = MappedFile(file.get(), 0, shared::kLedgerBytes, MappedFile::Access::write);
+  const shared::Ledger ledger(inheritance->ledger.data());
+  wire::Fork fork{random_token(), forks_ + 1};
+
+  std::vector<PoolStorage*> borrowed;
+  std::uint32_t free_slot = 0;
+  for (PoolStorage* storage : inheritable()) {
     storage->mark_left_process();
-    shared::Ledger(mapped.data()).grant(storage->hold(), storage->length(), shared::kElsewhere | shared::kWatched);
+    if (!storage->has_hold()) {
+      borrowed.push_back(storage);
+      continue;
+    }
+    ledger.grant(storage->hold(), storage->length(), shared::kElsewhere | shared::kWatched);
+    free_slot = std::max(free_slot, shared::slot_of(storage->hold()) + 1);
   }
+  if (free_slot + 2 * borrowed.size() > shared::kSlots) return false;
+  if (!borrowed.empty()) {
+    // A generation that none of the parent's holds in these slots has, and that is far from running over.
+    fork.first_loan =
+        (std::hash<std::string>()(fork.secret) >> 2 | std::uint64_t{1} << 62) / shared::kSlots * shared::kSlots +
+        free_slot;
+    fork.loans = borrowed.size();
+  }
+  for (PoolStorage* storage : borrowed) {
+    const shared::HoldId hold = fork.first_loan + inheritance->borrowed.size();
+    ledger.grant(hold, storage->length(), shared::kElsewhere | shared::kWatched | shared::kLent);
+    ledger.entry(hold + fork.loans).length.store(storage->buffer(), std::memory_order_relaxed);
+    inheritance->borrowed.emplace_back(storage, hold);
+    if (storage->child_needs() == PoolStorage::ChildNeeds::nothing)
+      storage->set_child_needs(PoolStorage::ChildNeeds::loan);
+  }
+
+  MappedFile presence = make_presence(file);
   auto [lifeline, daemon_lifeline] = wire::socket_pair();
   auto [socket, daemon_socket] = wire::socket_pair();
   // The child's first nudge then tells the daemon its pid.
   const int on = 1;
   ::setsockopt(daemon_lifeline.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on);
+  Address address = connection_->address();
+  address.secret = fork.secret;
+  inheritance->connection =
+      std::make_shared<Connection>(std::move(address),
+                                   Line::Parts{KeptFd(std::move(lifeline)), std::move(presence),
+                                               std::make_shared<Link>(std::move(socket)), std::move(features)},
+                                   inheritance->ledger);
 
-  Connection::Address address = connection_->address();
-  address.secret = random_token();
   // Counted first, so that no other thread takes a buffer for its own from here on.
-  const wire::Fork fork{address.secret, ++forks_};
-  if (!connection_->notify(fork, std::array{daemon_lifeline.get(), file.get(), daemon_socket.get()})) return;
-  inheritance_ = std::make_unique<Inheritance>();
-  inheritance_->ledger = std::move(mapped);
-  inheritance_->connection = std::make_unique<Connection>(
-      address, std::move(lifeline), std::make_shared<Link>(std::move(socket)), inheritance_->ledger);
+  ++forks_;
+  if (!connection_->send_fork(fork, std::array{daemon_lifeline.get(), file.get(), daemon_socket.get()})) {
+    --forks_;
+    return false;
+  }
+  inheritance_ = std::move(inheritance);
+  return true;
+}
+
+// For a storage whose last handle has gone. Returns false if it can be released as usual.
+bool Session::keeps_for_child(PoolStorage& storage) noexcept {
+  const bool for_good = storage.child_needs() == PoolStorage::ChildNeeds::buffer;
+  storage.set_child_needs(PoolStorage::ChildNeeds::nothing);
+  if (gone()) return false;
+  if (for_good && storage.has_hold()) {
+    forget(&storage);
+    storage.set_hold(0);
+    return false;
+  }
+  if (!for_good && !fork_in_flight()) return false;
+  awaiting_fork_.push_back(&storage);
+  if (for_good) {
+    storage.set_child_needs(PoolStorage::ChildNeeds::buffer);
+  } else if (!std::exchange(releases_in_background_, true)) {
+    releases_in_background_ = finish_in_background([self = shared_from_this()] { return self->release_after_forks(); });
+  }
+  return true;
+}
+
+// Returns whether it is done.
+bool Session::release_after_forks() noexcept {
+  Lock lock(mutex_);
+  if (fork_in_flight() && !found_gone()) return false;
+  releases_in_background_ = false;
+  const std::vector<PoolStorage*> storages = std::exchange(awaiting_fork_, {});
+  lock.unlock();
+  for (PoolStorage* storage : storages) release(storage);
+  return true;
 }
 
 void Session::after_fork_in_parent() noexcept {
@@ -141,13 +228,22 @@ void Session::after_fork_in_parent() noexcept {
 void Session::after_fork_in_child() noexcept {
   // Null if a thread of the parent was about to destroy it.
   const auto self = weak_from_this().lock();
-  connection_->abandon_in_child();
-  const Connection::Address address = connection_->address();
-  std::ignore = connection_.release();
-  ledger_ = inheritance_ ? std::move(inheritance_->ledger) : MappedFile::zeros(shared::kLedgerBytes);
-  connection_ = inheritance_ ? std::move(inheritance_->connection)
-                             : std::make_unique<Connection>(address, Fd(), nullptr, ledger_);
-  inheritance_.reset();
+  MappedFile parents_presence = connection_->abandon_in_child();
+  const Address address = connection_->address();
+  std::ignore = new (std::nothrow) std::shared_ptr(std::move(connection_));
+  for (PoolStorage* storage : inheritable()) storage->set_child_needs(PoolStorage::ChildNeeds::nothing);
+  if (inheritance_) {
+    ledger_ = std::move(inheritance_->ledger);
+    connection_ = std::move(inheritance_->connection);
+  } else {
+    ledger_ = MappedFile::zeros(shared::kLedgerBytes);
+    if (in_use_ == 0) parents_presence = {};
+    connection_ = std::make_shared<Connection>(address, Line::Parts{.presence = std::move(parents_presence)}, ledger_);
+    // So that its last release lets go of that presence.
+    closed_ = true;
+  }
+  in_use_ -= std::exchange(awaiting_fork_, {}).size();
+  releases_in_background_ = false;
   forks_ = 0;
   revocations_seen_ = 0;
 
@@ -162,6 +258,12 @@ void Session::after_fork_in_child() noexcept {
     // The child has no such hold, and may get another with the same id.
     storage->mark_left_process();
     std::exchange(storage, nullptr)->set_hold(0);
+  }
+  if (const std::unique_ptr<Inheritance> inheritance = std::move(inheritance_)) {
+    for (const auto& [storage, hold] : inheritance->borrowed) {
+      storage->forget_control();
+      adopt_hold(storage, hold);
+    }
   }
   mappings_.forget_unused();
   connection_->nudge();

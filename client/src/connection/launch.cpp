@@ -12,7 +12,9 @@
 
 #include "base/at_exit.hpp"
 #include "base/fail.hpp"
+#include "base/scheduler.hpp"
 #include "base/text.hpp"
+#include "connection/background.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -36,7 +38,7 @@ std::string daemon_program() {
 
 }  // namespace
 
-void launch_daemon(const std::string& socket) {
+void launch_daemon(const std::string& socket, Nanos deadline) {
   const std::string program = daemon_program();
   const std::string log = fs::path(socket).replace_extension("log");
 
@@ -68,8 +70,12 @@ void launch_daemon(const std::string& socket) {
   }
   // If the program reaps its own children, this fails, and the next attempt to connect tells the outcome.
   int status = 0;
-  while (::waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  AtExit reap_later([pid] { finish_in_background([pid] { return ::waitpid(pid, nullptr, WNOHANG) != 0; }); });
+  while (::waitpid(pid, &status, WNOHANG) == 0) {
+    if (monotonic_now() >= deadline) fail(Code::unavailable, "the daemon takes too long to start; see ", quote(log));
+    nap(kMillisecond / 2);
   }
+  reap_later.dismiss();
   if (status != 0) fail(Code::unavailable, "no daemon is running, and starting one failed; see ", quote(log));
 }
 

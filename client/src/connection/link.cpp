@@ -1,40 +1,82 @@
 #include "connection/link.hpp"
 
-#include <poll.h>
 #include <sys/socket.h>
 
+#include <tuple>
+
 #include "base/interrupt.hpp"
+#include "base/scheduler.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord::detail {
 
-void Response::raise() const {
+Error Response::error() const {
   const auto* failure = std::get_if<wire::Failure>(&reply.result);
-  if (failure == nullptr) fail(Code::unsupported, "the daemon's reply is not one that this library knows; upgrade it");
+  if (failure == nullptr)
+    return {Code::unsupported, "the daemon's reply is not one that this library knows; upgrade it"};
   const bool known = failure->code >= 1 && failure->code <= static_cast<std::uint32_t>(Code::changed);
-  throw Error(known ? static_cast<Code>(failure->code) : Code::system, failure->message);
+  return {known ? static_cast<Code>(failure->code) : Code::system, failure->message};
 }
 
-Link::Link(Fd connected) : socket(std::move(connected)), inbox(wire::kMaxReplyBytes) {
-  if (interrupt_check.load() == nullptr) return;
-  // A signal may go to another thread, or come just before the read.
+Link::Link(Fd connected) : socket_(std::move(connected)), inbox_(wire::kMaxReplyBytes) {
   const timeval slice{.tv_usec = kSleepSlice / kMicrosecond};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice);
+  ::setsockopt(socket_.number(), SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice);
 }
 
-bool Link::send(std::string_view frame, std::uint64_t id, std::span<const int> descriptors) {
-  last_unanswered = id != 0 ? id : UINT64_MAX;
-  return wire::send_all(socket.get(), frame, descriptors);
+bool Link::try_send(std::string_view frame, std::uint64_t id, std::span<const int> descriptors) {
+  // Before a one-way request on the link, the daemon handles what is on the lifeline.
+  if (std::exchange(barrier_owed_, false)) send(frame_of({.call = wire::Release{}}));
+  if (!flush()) return false;
+  const ssize_t sent = wire::send_some(socket(), frame, descriptors, false);
+  if (sent < 0 && errno == EAGAIN) return false;
+  last_unanswered_ = id != 0 ? id : UINT64_MAX;
+  if (sent < 0) {
+    shut_down();
+  } else {
+    unsent_ = frame.substr(sent);
+  }
+  return true;
 }
 
-std::optional<Response> Link::next_response() {
-  const std::optional<std::string_view> frame = inbox.next_frame();
-  if (!frame) return std::nullopt;
-  Response response{decode_reply(*frame)};
-  if (!response.reply.attachments.empty()) response.descriptors = inbox.take_descriptors();
-  std::uint64_t answered = response.reply.id;
-  last_unanswered.compare_exchange_strong(answered, 0);
-  return response;
+void Link::send(std::string_view frame, std::uint64_t id) {
+  last_unanswered_ = id != 0 ? id : UINT64_MAX;
+  unsent_ += frame;
+  flush();
+}
+
+bool Link::flush() {
+  if (unsent_.empty()) return true;
+  const ssize_t sent = wire::send_some(socket(), std::string_view(unsent_).substr(sent_of_unsent_), {}, false);
+  if (sent < 0 && errno == EAGAIN) return false;
+  if (sent < 0) {
+    shut_down();
+  } else if ((sent_of_unsent_ += sent) < unsent_.size()) {
+    return false;
+  }
+  std::string().swap(unsent_);
+  sent_of_unsent_ = 0;
+  return true;
+}
+
+Link::Arrival Link::receive(bool wait, std::vector<Response>& responses) {
+  const Arrival arrival = inbox_.receive(socket(), wait);
+  while (const std::optional<std::string_view> frame = inbox_.next_frame()) {
+    Response& response = responses.emplace_back(Response{decode_reply(*frame)});
+    if (!response.reply.attachments.empty()) response.descriptors = inbox_.take_descriptors();
+  }
+  return arrival;
+}
+
+bool Link::poll(short events, Nanos duration) const {
+  pollfd watched{.fd = socket(), .events = events};
+  const timespec limit = to_timespec(duration);
+  return watched.fd < 0 || ::ppoll(&watched, 1, &limit, nullptr) > 0;
+}
+
+void Link::shut_down() {
+  ::shutdown(socket(), SHUT_RDWR);
+  // It keeps the next call out of the mailbox, where that would never find the link broken.
+  last_unanswered_ = UINT64_MAX;
 }
 
 std::string frame_of(const wire::Request& request) {
@@ -50,21 +92,23 @@ wire::Reply decode_reply(std::string_view bytes) {
   return reply;
 }
 
-wire::Welcome greet(Link& link, const wire::Hello& hello, std::span<const int> descriptors, Nanos deadline,
-                    bool interruptible) {
-  const wire::Request request{
-      .id = UINT64_MAX, .descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = hello};
-  // If this fails, the read below tells why.
-  wire::send_all(link.socket.get(), frame_of(request), descriptors);
-  while (true) {
-    if (std::optional<Response> response = link.next_response()) return response->as<wire::Welcome>();
+std::string hello_frame(const std::string& secret, bool resume, std::size_t descriptors) {
+  return frame_of(
+      {.id = UINT64_MAX,
+       .descriptors = static_cast<std::uint32_t>(descriptors),
+       .call = wire::Hello{wire::kVersion, {wire::kFeatures.begin(), wire::kFeatures.end()}, secret, resume}});
+}
+
+wire::Welcome greet(Link& link, const std::string& secret, std::span<const int> descriptors, Nanos deadline) {
+  // A new socket has room, and if it is broken, the read below tells why.
+  std::ignore = link.try_send(hello_frame(secret, false, descriptors.size()), 0, descriptors);
+  for (std::vector<Response> responses;;) {
     const Nanos left = time_until(deadline, monotonic_now());
+    await_descriptor(link.socket(), POLLIN, left);
+    const Link::Arrival arrival = link.receive(false, responses);
+    if (!responses.empty()) return std::move(responses.front().as<wire::Welcome>());
+    if (arrival == Link::Arrival::closed) fail(Code::unavailable, "it closed the connection");
     if (left == 0) fail(Code::unavailable, "it does not answer; is it stopped?");
-    pollfd readable{.fd = link.socket.get(), .events = POLLIN};
-    const timespec slice = to_timespec(std::min(left, kSleepSlice));
-    if (::ppoll(&readable, 1, &slice, nullptr) <= 0 && interruptible) check_interrupt();
-    if (link.inbox.receive(link.socket.get(), false) == wire::Inbox::Arrival::closed)
-      fail(Code::unavailable, "it closed the connection");
   }
 }
 

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <atomic>
+#include <poll.h>
 
 #include "base/fail.hpp"
+#include "base/kept_fd.hpp"
 #include "base/time.hpp"
 #include "wire/socket.hpp"
 
@@ -19,37 +20,78 @@ struct Response {
     if (result == nullptr) raise();
     return *result;
   }
-  [[noreturn]] void raise() const;
+  [[nodiscard]] Error error() const;
+  [[noreturn]] void raise() const { throw error(); }
   [[nodiscard]] bool failed_with(Code code) const {
     const auto* failure = std::get_if<wire::Failure>(&reply.result);
     return failure != nullptr && failure->code == static_cast<std::uint32_t>(code);
   }
 };
 
-// A request connection, as long as it lasts.
-struct Link {
+// A request connection, as long as it lasts. Sending never blocks. The connection's lock guards all but receive(),
+// which is for one thread at a time.
+class Link {
+ public:
+  using Arrival = wire::Inbox::Arrival;
+
   explicit Link(Fd connected);
 
-  // One thread at a time. `id` is 0 for a request without a reply. Returns false if the link is broken.
-  bool send(std::string_view frame, std::uint64_t id = 0, std::span<const int> descriptors = {});
-  // The next whole reply that has arrived, if any. One thread at a time.
-  std::optional<Response> next_response();
-  // Whether the daemon has handled all that was sent, so that a request which goes another way overtakes nothing.
-  [[nodiscard]] bool settled() const { return last_unanswered.load() == 0; }
+  // -1 if the program has closed it.
+  [[nodiscard]] int socket() const { return socket_.get(); }
 
-  Fd socket;
-  wire::Inbox inbox;
+  // Returns false, with nothing sent, while the socket is full. `id` is 0 for a request without a reply.
+  [[nodiscard]] bool try_send(std::string_view frame, std::uint64_t id, std::span<const int> descriptors = {});
+  // For a short frame. It waits here if the socket is full.
+  void send(std::string_view frame, std::uint64_t id = 0);
+  // Goes on with what waits, and returns whether that is all sent.
+  bool flush();
+  [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
+  // Has the daemon handle what is on the lifeline before the next request.
+  void put_lifeline_first() { barrier_owed_ = true; }
+  // Whether the daemon has handled all that was sent, so that a request which goes another way overtakes nothing.
+  [[nodiscard]] bool settled() const { return last_unanswered_ == 0 && !barrier_owed_; }
+  void note_reply(std::uint64_t id) {
+    if (id == last_unanswered_) last_unanswered_ = 0;
+  }
+
+  // Appends the replies that have come. If it may wait, that is for at most a slice. Throws if they are malformed.
+  Arrival receive(bool wait, std::vector<Response>& responses);
+
+  // Returns when there is something to receive, or earlier.
+  void await_reply(Nanos duration) const { poll(POLLIN, duration); }
+  [[nodiscard]] bool has_reply() const { return poll(POLLIN, 0); }
+  [[nodiscard]] bool is_connected() const { return !poll(0, 0); }
+
+  // The reader then sees its end.
+  void shut_down();
+  void close() { socket_.reset(); }
+
+  // Until the daemon has answered its Hello, nothing else is sent.
+  bool greeting = false;
   // The daemon has said that it closes the link over something that it was sent.
-  std::atomic<bool> refused = false;
+  bool refused = false;
+  // It has been asked for its status, and has not answered since.
+  bool probed = false;
+
+ private:
+  // The link's end counts as any event.
+  bool poll(short events, Nanos duration) const;
+
+  KeptFd socket_;
+  wire::Inbox inbox_;
+  std::string unsent_;
+  std::size_t sent_of_unsent_ = 0;
   // The last request that was sent, or 0 once its reply has come.
-  std::atomic<std::uint64_t> last_unanswered = 0;
+  std::uint64_t last_unanswered_ = 0;
+  bool barrier_owed_ = false;
 };
 
 std::string frame_of(const wire::Request& request);
 wire::Reply decode_reply(std::string_view bytes);
 
-// Sends a Hello on a new link and waits for the answer. Throws `unavailable` if none comes by the deadline.
-wire::Welcome greet(Link& link, const wire::Hello& hello, std::span<const int> descriptors, Nanos deadline,
-                    bool interruptible = true);
+// The first frame on a link.
+std::string hello_frame(const std::string& secret, bool resume, std::size_t descriptors = 0);
+// Introduces a new client and waits for the answer. Throws `unavailable` if none comes by the deadline.
+wire::Welcome greet(Link& link, const std::string& secret, std::span<const int> descriptors, Nanos deadline);
 
 }  // namespace tensord::detail

@@ -18,7 +18,9 @@ std::uint64_t key_of(std::uint64_t segment, bool writable) { return segment << 1
 
 void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool) {
   if (attachment.segment == 0) {
-    control_tables_.try_emplace(attachment.pool, ControlTable{std::move(descriptor), attachment.writable});
+    ControlTable& table =
+        control_tables_.try_emplace(attachment.pool, ControlTable{.writable = attachment.writable}).first->second;
+    if (table.file.get() < 0) table.file = KeptFd(std::move(descriptor));
     return;
   }
   if (find(attachment.segment, attachment.writable)) return;
@@ -51,13 +53,22 @@ void Mappings::limit_unused() {
     forget_unused();
 }
 
+// It is done for each grant, since the program may have closed the descriptor by the time that the cell is needed.
+bool Mappings::map_cell(std::uint32_t pool, std::uint32_t index) {
+  const auto found = control_tables_.find(pool);
+  if (found == control_tables_.end()) return false;
+  ControlTable& table = found->second;
+  const std::uint32_t window = index / kWindowCells;
+  if (table.windows.contains(window)) return true;
+  const int file = table.file.get();
+  if (file < 0) return false;
+  table.windows.emplace(window, MappedFile(file, window * kWindowBytes, kWindowBytes,
+                                           table.writable ? MappedFile::Access::write : MappedFile::Access::read));
+  return true;
+}
+
 shared::ControlCell& Mappings::cell(std::uint32_t pool, std::uint32_t index) {
-  ControlTable& table = control_tables_.at(pool);
-  MappedFile& window = table.windows[index / kWindowCells];
-  if (window.data() == nullptr) {
-    window = MappedFile(table.file.get(), index / kWindowCells * kWindowBytes, kWindowBytes,
-                        table.writable ? MappedFile::Access::write : MappedFile::Access::read);
-  }
+  const MappedFile& window = control_tables_.at(pool).windows.at(index / kWindowCells);
   return reinterpret_cast<shared::ControlCell*>(window.data())[index % kWindowCells];
 }
 

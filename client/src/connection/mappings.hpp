@@ -5,6 +5,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "base/kept_fd.hpp"
 #include "base/mapped_file.hpp"
 #include "memory/cuda/gpu.hpp"
 #include "shared/control.hpp"
@@ -36,14 +37,16 @@ class Mappings {
   // The same, but only once there may be too many.
   void limit_unused();
 
-  [[nodiscard]] bool has_control_table(std::uint32_t pool) const { return control_tables_.contains(pool); }
+  // Returns false if it needs the pool's control table for that.
+  [[nodiscard]] bool map_cell(std::uint32_t pool, std::uint32_t index);
   [[nodiscard]] bool can_lock(std::uint32_t pool) const { return control_tables_.at(pool).writable; }
+  // Once it is mapped.
   shared::ControlCell& cell(std::uint32_t pool, std::uint32_t index);
 
  private:
   // Mapped a window at a time, because mlockall() would commit all of a sparse table.
   struct ControlTable {
-    Fd file;
+    KeptFd file;
     bool writable = false;
     std::map<std::uint32_t, MappedFile> windows;
   };

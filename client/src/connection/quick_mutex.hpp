@@ -48,15 +48,16 @@ class QuickMutex {
 using Lock = std::unique_lock<QuickMutex>;
 
 // Lets go of a lock for a scope.
+template <class AnyLock>
 class Unlocked {
  public:
-  explicit Unlocked(Lock& lock) : lock_(lock) { lock_.unlock(); }
+  explicit Unlocked(AnyLock& lock) : lock_(lock) { lock_.unlock(); }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
   ~Unlocked() { lock_.lock(); }
 
  private:
-  Lock& lock_;
+  AnyLock& lock_;
 };
 
 }  // namespace tensord::detail

@@ -25,18 +25,20 @@ std::shared_ptr<Session> Session::open(const ConnectOptions& options) {
         auto link = std::make_shared<Link>(std::move(socket));
         NewLifeline lifeline;
         const std::array descriptors{lifeline.daemon_end(), ledger.get()};
-        wire::Welcome welcome = greet(*link, {.version = wire::kVersion, .secret = secret}, descriptors, deadline);
+        wire::Welcome welcome = greet(*link, secret, descriptors, deadline);
 
         const ForkExclusion no_fork;
-        auto connection = std::make_unique<Connection>(Connection::Address{path, secret, spin}, lifeline.take(),
-                                                       std::move(link), mapped);
+        auto connection = std::make_shared<Connection>(
+            Address{path, secret, spin},
+            Line::Parts{KeptFd(lifeline.take()), make_presence(ledger), std::move(link), std::move(welcome.features)},
+            mapped);
         session.reset(new Session(std::move(connection), std::move(mapped), std::move(welcome.pools)));
         enrol_for_forks(session.get());
       });
   return session;
 }
 
-Session::Session(std::unique_ptr<Connection> connection, MappedFile ledger, std::vector<wire::Pool> pools)
+Session::Session(std::shared_ptr<Connection> connection, MappedFile ledger, std::vector<wire::Pool> pools)
     : connection_(std::move(connection)), ledger_(std::move(ledger)) {
   set_pools(std::move(pools));
 }
@@ -66,7 +68,7 @@ bool Session::outdates(const std::vector<wire::Pool>& seen, const Error& failure
 Session::~Session() {
   const ForkExclusion no_fork;
   withdraw_from_forks(this);
-  connection_.reset();
+  connection_->hang_up();
 }
 
 void Session::close() noexcept {

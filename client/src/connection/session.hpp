@@ -30,11 +30,16 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Empties the cache for good. The session ends when its last buffer is released.
   void close() noexcept;
-  // Whether it can make no more calls, because its daemon is gone or because it stayed with a fork's parent.
+  // Whether new work needs another session: its daemon is gone, it stayed with a fork's parent, or the program has
+  // closed its descriptors. In the last case it still serves the buffers that it has.
   [[nodiscard]] bool lost() const { return connection_->lost(); }
   // The same, even if no call has shown it yet. Not for hot paths.
   [[nodiscard]] bool found_lost() { return connection_->found_lost(); }
+  // Whether it is lost, and can make no calls either.
+  [[nodiscard]] bool gone() { return lost() && found_gone(); }
+  [[nodiscard]] bool found_gone() { return connection_->found_gone(); }
   // After an allocation among these pools has failed: whether a restart is why, so that it is worth another attempt.
+  // It may ask the daemon, which a task cannot do inside a catch block.
   [[nodiscard]] bool outdates(const std::vector<wire::Pool>& seen, const Error& failure);
 
   // The client that opened it, while that lives. Set it before another thread can see the session.
@@ -78,7 +83,8 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // For channels. See channel/session_loans.cpp. These take the lock.
   void add_end(std::weak_ptr<End> end);
-  void notify(const wire::Leave& leave) noexcept { connection_->notify(leave); }
+  // Returns whether the daemon has heard. If not, the lifeline takes it to whichever daemon reads next.
+  bool leave(const wire::Leave& request) noexcept;
   void obtain_hold(PoolStorage& storage);
   Response reopen(const PoolStorage& storage);
   // Without a segment if the buffer is not on loan in that lane.
@@ -114,7 +120,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // What must be destroyed after the lock is released: it may be the last owner of the session.
   using Garbage = std::vector<std::unique_ptr<PoolStorage>>;
 
-  Session(std::unique_ptr<Connection> connection, MappedFile ledger, std::vector<wire::Pool> pools);
+  Session(std::shared_ptr<Connection> connection, MappedFile ledger, std::vector<wire::Pool> pools);
 
   [[nodiscard]] shared::Ledger ledger() const { return shared::Ledger(ledger_.data()); }
   [[nodiscard]] bool fork_in_flight() const {
@@ -136,16 +142,19 @@ class Session : public std::enable_shared_from_this<Session> {
   void forget_segments(std::span<const std::uint64_t> segments) noexcept;
   void close_ends() noexcept;
   void obtain_holds_for_fork();
+  [[nodiscard]] std::vector<PoolStorage*> inheritable() const;
+  [[gnu::noinline]] bool keeps_for_child(PoolStorage& storage) noexcept;
+  bool release_after_forks() noexcept;
   void abandon_links_in_child() noexcept;
   void give_back(shared::HoldId hold) noexcept;
   void end_if_unused() noexcept;
   void forget(const PoolStorage* storage) noexcept;
   void tidy(bool wait_for_fences);
   void await_fences() noexcept;
-  void prepare_inheritance();
+  bool prepare_inheritance();
 
   // Replaced only in the child of a fork, while that has one thread.
-  std::unique_ptr<Connection> connection_;
+  std::shared_ptr<Connection> connection_;
   MappedFile ledger_;
   std::forward_list<std::vector<wire::Pool>> lists_of_pools_;
   std::atomic<const std::vector<wire::Pool>*> pools_ = nullptr;
@@ -165,7 +174,10 @@ class Session : public std::enable_shared_from_this<Session> {
   std::vector<std::shared_ptr<ChannelLink>> links_;
   // Released by the program, but a device is still working on them.
   std::vector<std::pair<PoolStorage*, std::unique_ptr<memory::Fence>>> fenced_;
+  // Likewise, but a child still needs their loans.
+  std::vector<PoolStorage*> awaiting_fork_;
   std::size_t in_use_ = 0;
+  bool releases_in_background_ = false;
   bool closed_ = false;
   bool ended_ = false;
   std::unique_ptr<Inheritance> inheritance_;
@@ -173,8 +185,10 @@ class Session : public std::enable_shared_from_this<Session> {
 
 // What a parent makes for its child before the fork.
 struct Session::Inheritance {
-  std::unique_ptr<Connection> connection;
   MappedFile ledger;
+  std::shared_ptr<Connection> connection;
+  // The holds that it gets on what the parent has on loan.
+  std::vector<std::pair<PoolStorage*, shared::HoldId>> borrowed;
 };
 
 }  // namespace tensord::detail

@@ -100,7 +100,7 @@ std::shared_ptr<const MappedSegment> Session::map(const wire::Grant& grant, Resp
     mappings_.add(attachment, std::move(descriptors[index]), pools().at(attachment.pool));
   }
 
-  return mappings_.has_control_table(grant.pool) ? mappings_.find(grant.segment, grant.writable) : nullptr;
+  return mappings_.map_cell(grant.pool, grant.cell) ? mappings_.find(grant.segment, grant.writable) : nullptr;
 }
 
 StorageRef Session::allocate(std::uint32_t pool, std::uint64_t length, Nanos timeout, bool* zeroed) {
@@ -122,7 +122,7 @@ void Session::cache_spares(std::span<const wire::Grant> spares) {
   const std::lock_guard lock(mutex_);
   for (const wire::Grant& spare : spares) {
     auto segment = mappings_.find(spare.segment, true);
-    if (closed_ || cache_.full() || !segment) {
+    if (closed_ || cache_.full() || !segment || !mappings_.map_cell(spare.pool, spare.cell)) {
       give_back(spare.hold);
       continue;
     }
@@ -194,6 +194,7 @@ void Session::release_after(PoolStorage* storage, std::unique_ptr<memory::Fence>
   // Declared first, because it may be the session's last owner.
   std::unique_ptr<PoolStorage> garbage;
   const std::lock_guard lock(mutex_);
+  if (storage->child_needs() != PoolStorage::ChildNeeds::nothing && keeps_for_child(*storage)) return;
   --in_use_;
   storage->loans.unused = true;
   if (storage->loans.out > 0) {
@@ -246,7 +247,8 @@ Control Session::control_of(const PoolStorage& storage) {
 }
 
 bool Session::may_be_held_elsewhere(const PoolStorage& storage) const {
-  if (fork_in_flight()) return true;
+  if (fork_in_flight() || connection_->in_doubt() || storage.child_needs() == PoolStorage::ChildNeeds::buffer)
+    return true;
   const shared::HoldWord word = ledger().read(storage.hold());
   return word.state != shared::HoldState::in_use || word.has(shared::kElsewhere);
 }

@@ -4,9 +4,12 @@
 
 #include "base/at_exit.hpp"
 #include "base/interrupt.hpp"
+#include "base/parallel.hpp"
 #include "base/text.hpp"
 #include "connection/client_state.hpp"
+#include "connection/time_limit.hpp"
 #include "formats/checkpoint.hpp"
+#include "load/making.hpp"
 #include "storage/outgoing.hpp"
 #include "storage/placement.hpp"
 #include "storage/retention.hpp"
@@ -21,6 +24,12 @@ using detail::ClientState;
 using detail::Response;
 using detail::Session;
 
+// 0 for a timeout of 0.
+Nanos deadline_after(Seconds timeout) {
+  const Nanos duration = from_seconds(timeout.count());
+  return duration == 0 ? 0 : later_by(monotonic_now(), duration);
+}
+
 // Gets a revision above `newer_than`. If there is none, `publish` runs in one process at a time until there is. It gets
 // the request to put with, and returns whether that succeeded.
 Value get_or_publish(ClientState& client, wire::Put request, std::uint64_t newer_than, Nanos deadline,
@@ -29,29 +38,19 @@ Value get_or_publish(ClientState& client, wire::Put request, std::uint64_t newer
   wire::check_name(name);
   request.conditional = true;
   request.replace_up_to = newer_than;
-  // What this thread is making. Asking for one of them again without a timeout would wait for ever.
-  struct Making {
-    std::string socket;
-    std::string_view name;
-    const Making* outer;
-  };
-  thread_local const Making* innermost = nullptr;
-  const Making making{client.session().socket(), name, innermost};
-  for (const Making* outer = innermost; outer != nullptr && deadline == kNever; outer = outer->outer) {
-    if (outer->name != name || outer->socket != making.socket) continue;
-    fail(Code::invalid_argument, "making ", quote(name),
-         " asks for that same name; load or make its parts under other names");
-  }
-  innermost = &making;
-  const AtExit done([&] { innermost = making.outer; });
+  // A timeout that has run out meanwhile is not one of 0.
+  const Nanos grace = deadline != 0 ? detail::kGrace : detail::kPatience;
+  const detail::Making making(client.socket(), name, deadline == kNever);
 
   for (int published = 0;;) {
+    const Nanos timeout = time_until(deadline, monotonic_now());
+    std::optional<detail::TimeLimit> limit(std::in_place, timeout, grace);
     Session& session = client.session();
-    Response response = session.call(
-        wire::Get{std::string(name), newer_than, time_until(deadline, monotonic_now()), request.writable, true});
+    Response response = session.call(wire::Get{std::string(name), newer_than, timeout, request.writable, true});
     if (!std::holds_alternative<wire::Elected>(response.reply.result))
       return receive_value(session, response, annotations);
 
+    limit.reset();
     AtExit resign([&] { session.resign(name); });
     if (constexpr int kAttempts = 3; published == kAttempts && (request.ttl != 0 || request.evictable)) {
       fail(Code::not_found, "the name ", quote(name),
@@ -115,10 +114,16 @@ std::string other_device(const Value& value, const Placement& placement) {
 bool read_and_put(Session& session, const wire::Put& request, const formats::Checkpoint& checkpoint,
                   const LoadOptions& options) {
   const detail::StorageRef buffer = detail::allocate_shared(session, options.placement, checkpoint.buffer_size());
+  // A task's callback could let another task have the stack that the reading threads use, so its reports are theirs.
+  std::optional<std::pair<std::uint64_t, std::uint64_t>> unreported;
+  const bool has_helpers = usable_cores() > 1;
   read_into(*buffer, checkpoint, [&](std::uint64_t done, std::uint64_t total) {
     check_interrupt();
-    if (options.progress) options.progress(done, total);
+    unreported.reset();
+    if (call_context().scheduler != nullptr && has_helpers && done > 0) unreported.emplace(done, total);
+    if (options.progress && !unreported) options.progress(done, total);
   });
+  if (options.progress && unreported) options.progress(unreported->first, unreported->second);
   std::vector<Bundle::Entry> entries;
   entries.reserve(checkpoint.tensors().size());
   for (const formats::StoredTensor& stored : checkpoint.tensors()) {
@@ -138,7 +143,7 @@ bool read_and_put(Session& session, const wire::Put& request, const formats::Che
 Value Client::get_or_put(std::string_view name, const std::function<Value()>& make,
                          const GetOrPutOptions& options) const {
   ClientState& client = ClientState::of(*this);
-  const Nanos deadline = later_by(monotonic_now(), from_seconds(options.timeout.count()));
+  const Nanos deadline = deadline_after(options.timeout);
   return get_or_publish(client, detail::put_request(name, options.put, options.put.writable), options.newer_than,
                         deadline, nullptr, [&](const wire::Put& request) {
                           const Value value = make();
@@ -150,7 +155,7 @@ Value Client::get_or_put(std::string_view name, const std::function<Value()>& ma
 Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options) const {
   ClientState& client = ClientState::of(*this);
   wire::check_name(name);
-  const Nanos deadline = later_by(monotonic_now(), from_seconds(options.timeout.count()));
+  const Nanos deadline = deadline_after(options.timeout);
   const wire::Put unconditional = detail::put_request(name, options, false);
   formats::Checkpoint checkpoint(path);
   bool published = false;

@@ -7,6 +7,7 @@
 #include "base/at_exit.hpp"
 #include "base/random.hpp"
 #include "connection/session.hpp"
+#include "connection/time_limit.hpp"
 #include "storage/gpu_placement.hpp"
 #include "storage/packing.hpp"
 #include "storage/placement.hpp"
@@ -111,22 +112,24 @@ void Outgoing::replace_by_copies(const std::vector<std::uint32_t>& parts) {
   for (const auto& [gpu, tensors] : by_device) copy_into_pool(tensors, near(*tensors.front()->storage, placement_));
 }
 
-void Outgoing::freeze() {
-  for (const StorageRef& part : parts_) pool_storage_in(*part).freeze();
+void Outgoing::freeze(bool confirmed) {
+  for (const StorageRef& part : parts_) pool_storage_in(*part).freeze(confirmed);
 }
 
 std::uint64_t put(Session& session, wire::Put request, const Value& value, const wire::Annotations& annotations,
                   const Placement& placement) {
   wire::check_name(request.name);
+  const TimeLimit limit(placement.timeout);
   Outgoing outgoing(session, value, annotations, placement);
   while (true) {
     request.value = outgoing.describe();
-    // Without a reply, the put may have taken effect, and the tensors must count as frozen.
+    bool published = false;
     AtExit freeze([&] {
-      if (!request.writable) outgoing.freeze();
+      if (!request.writable) outgoing.freeze(published);
     });
     Response response = session.call(request);
-    if (const auto* published = std::get_if<wire::Published>(&response.reply.result)) return published->revision;
+    published = std::holds_alternative<wire::Published>(response.reply.result);
+    if (published) return response.as<wire::Published>().revision;
     freeze.dismiss();
     outgoing.replace_by_copies(response.as<wire::WritableElsewhere>().parts);
   }
@@ -134,6 +137,7 @@ std::uint64_t put(Session& session, wire::Put request, const Value& value, const
 
 std::string share(Session& session, const Value& value, const ShareOptions& options, const Session* sponsor) {
   std::string ticket = random_token();
+  const TimeLimit limit(options.placement.timeout);
   Outgoing outgoing(session, value, {.meta = value.meta(), .revision = value.revision()}, options.placement);
   session.ask<wire::Done>(wire::Share{ticket, outgoing.describe(), from_seconds(options.ttl.count()), options.claims,
                                       sponsor != nullptr ? sponsor->secret() : ""});
@@ -143,7 +147,7 @@ std::string share(Session& session, const Value& value, const ShareOptions& opti
 Session* session_of(const Value& value) {
   const auto session_of_tensor = [](const Tensor& tensor) {
     const PoolStorage* pooled = as_pool_storage(*state_of(tensor).storage);
-    return pooled != nullptr && !pooled->session().lost() ? &pooled->session() : nullptr;
+    return pooled != nullptr && !pooled->session().gone() ? &pooled->session() : nullptr;
   };
   if (!value.is_bundle()) return session_of_tensor(TensorAccess::tensor_of(value));
   for (const Bundle::Entry& entry : value.bundle()) {

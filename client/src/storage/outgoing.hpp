@@ -29,7 +29,7 @@ class Outgoing {
   void add_part(std::string_view bytes);
   // These refer to the parts of the last description.
   void replace_by_copies(const std::vector<std::uint32_t>& parts);
-  void freeze();
+  void freeze(bool confirmed);
 
  private:
   struct Entry {

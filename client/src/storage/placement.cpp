@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "connection/client_state.hpp"
+#include "connection/time_limit.hpp"
 #include "storage/gpu_copy.hpp"
 #include "storage/gpu_placement.hpp"
 #include "storage/local_storage.hpp"
@@ -115,14 +116,14 @@ Home::Home(ClientState& client) : client_(client.shared_from_this()) {}
 Home::Home(Storage& storage) {
   if (const PoolStorage* pooled = as_pool_storage(storage)) {
     client_ = pooled->session().owner();
-    if (!client_ || !pooled->session().lost()) session_ = &pooled->session();
+    if (!client_ || !pooled->session().gone()) session_ = &pooled->session();
   } else {
     client_ = as_local_storage(storage)->origin().lock();
   }
 }
 
 Session& Home::session() const {
-  if (session_ != nullptr && (!client_ || !session_->found_lost())) return *session_;
+  if (session_ != nullptr && (!client_ || !session_->found_lost() || !session_->gone())) return *session_;
   return (client_ ? *client_ : ClientState::of_process()).session();
 }
 
@@ -134,6 +135,7 @@ StorageRef allocate_shared(Session& session, const Placement& placement, std::ui
   const std::optional<Memory> kind = kind_asked(placement);
   if (kind == Memory::mem)
     fail(Code::invalid_argument, "mem is the process's own heap: it is in no pool and cannot be shared");
+  const TimeLimit limit(placement.timeout);
   if (!placement.pool.empty())
     return allocate_in(session, named_pool(session, placement), placement.timeout, placement.stream, length, fill);
   if (const std::uint32_t dma = preferred_pool(session.pools(), Memory::dma);
@@ -154,11 +156,13 @@ static StorageRef allocate_across_restart(const Home& home, const Placement& pla
                                           Fill fill) {
   Session& session = home.session_for_cache();
   const std::vector<wire::Pool>& pools = session.pools();
+  std::optional<Error> failure;
   try {
     return allocate_shared(session, placement, length, fill);
   } catch (const Error& error) {
-    if (!session.outdates(pools, error)) throw;
+    failure.emplace(error);
   }
+  if (!session.outdates(pools, *failure)) throw Error(*failure);
   return allocate_shared(home.session(), placement, length, fill);
 }
 
@@ -166,6 +170,7 @@ StorageRef allocate(const Home& home, const Placement& placement, std::uint64_t 
   const std::optional<Memory> kind = kind_asked(placement);
   if (kind != Memory::mem || !placement.pool.empty()) {
     try {
+      const TimeLimit limit(placement.timeout);
       return allocate_across_restart(home, placement, length, fill);
     } catch (const Error& error) {
       if (kind != Memory::auto_ || !placement.pool.empty() || !is_shortage(error)) throw;
@@ -185,9 +190,9 @@ Placement near(Storage& source, Placement placement) {
   if (placement.memory == Memory::auto_ || !placement.pool.empty() || !suits(source, placement)) return placement;
   const PoolStorage* pooled = as_pool_storage(source);
   if (source.gpu() != nullptr &&
-      (pooled == nullptr || pooled->session().lost() || !pooled->session().pools()[pooled->pool()].writable))
+      (pooled == nullptr || pooled->session().gone() || !pooled->session().pools()[pooled->pool()].writable))
     return on_device_of(source, std::move(placement));
-  if (pooled != nullptr && !pooled->session().lost()) {
+  if (pooled != nullptr && !pooled->session().gone()) {
     const auto& pools = pooled->session().pools();
     const std::uint32_t pool = pools[pooled->pool()].writable ? pooled->pool() : preferred_pool(pools, source.memory());
     if (pool != Session::kNoPool) placement.pool = pools[pool].name;

@@ -36,9 +36,8 @@ void PoolStorage::wait_for_fence() {
   if (const auto fence = device_mapping_->fence()) fence->wait();
 }
 
-void PoolStorage::freeze() {
-  Access was = Access::write;
-  access_.compare_exchange_strong(was, Access::frozen);
+void PoolStorage::freeze(bool confirmed) {
+  if (grant_.writable && !frozen()) access_ = confirmed ? Access::frozen : Access::read;
 }
 
 void PoolStorage::reclaim(Nanos timeout) {
@@ -47,6 +46,9 @@ void PoolStorage::reclaim(Nanos timeout) {
          "only a tensor that this process could once write can be reclaimed; use make_mut() or clone()");
   }
   if (writable() && !session_->may_be_held_elsewhere(*this)) return;
+  if (child_needs() == ChildNeeds::buffer) {
+    fail(Code::timeout, "the buffer may still be held by a forked child that the daemon does not know of; use clone()");
+  }
   if (!frozen_alone_ || !session_->try_reclaim(*this, timeout)) {
     session_->ask<wire::Done>(wire::Reclaim{hold(), timeout});
   }
@@ -58,7 +60,7 @@ std::uint64_t PoolStorage::ref_count() {
   require_hold();
   if (!session_->may_be_held_elsewhere(*this) && !(frozen() && session_->is_on_loan(*this))) return handles();
   const auto holders = session_->ask<wire::Holders>(wire::CountHolders{hold()});
-  return handles() + holders.others + session_->handles_on(holders.own);
+  return handles() + holders.others + (child_needs() == ChildNeeds::buffer ? 1 : 0) + session_->handles_on(holders.own);
 }
 
 void PoolStorage::last_handle_gone() noexcept {

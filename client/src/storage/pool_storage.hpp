@@ -25,6 +25,13 @@ class PoolStorage final : public Storage {
     bool unused = false;  // The session has heard that its last handle is gone.
     bool cached = false;  // In the ledger, while it waits for its loans.
   };
+  // What a forked child needs of this process.
+  enum class ChildNeeds : std::uint8_t {
+    nothing,
+    loan,    // Until the daemon has handled the Fork.
+    buffer,  // For good, because the child could not be given a hold.
+  };
+
   PoolStorage(std::shared_ptr<Session> session, const wire::Grant& grant, std::shared_ptr<const MappedSegment> segment);
   // Out of line, like the others that the flattened hot paths can reach and seldom do.
   [[gnu::noinline]] ~PoolStorage() override = default;
@@ -53,7 +60,9 @@ class PoolStorage final : public Storage {
   void wait_for_device() {
     if (device_mapping_ != nullptr || has_streams()) wait_for_fence();
   }
-  void freeze();
+  [[nodiscard]] ChildNeeds child_needs() const { return child_needs_.load(std::memory_order_relaxed); }
+  // After a request that freezes it. Without a reply, it must not be written, and yet others may be able to.
+  void freeze(bool confirmed);
   void reclaim(Nanos timeout);
   std::uint64_t ref_count();
 
@@ -79,6 +88,7 @@ class PoolStorage final : public Storage {
   }
   void set_hold(shared::HoldId hold) { hold_.store(hold, std::memory_order_release); }
   void mark_left_process() { left_process_.store(true, std::memory_order_relaxed); }
+  void set_child_needs(ChildNeeds needs) { child_needs_.store(needs, std::memory_order_relaxed); }
   void mark_unused() { handles_.store(0, std::memory_order_relaxed); }
   void forget_control() { cell_ = nullptr; }
   void unmap() { segment_.reset(); }
@@ -96,6 +106,7 @@ class PoolStorage final : public Storage {
   std::atomic<shared::HoldId> hold_;
   std::atomic<bool> frozen_alone_ = false;
   std::atomic<bool> left_process_ = false;
+  std::atomic<ChildNeeds> child_needs_ = ChildNeeds::nothing;
 };
 
 bool same_buffer(Storage& one, Storage& other);

@@ -14,6 +14,7 @@
 #include "base/fail.hpp"
 #include "base/fd.hpp"
 #include "base/interrupt.hpp"
+#include "base/scheduler.hpp"
 
 namespace tensord::memory {
 namespace {
@@ -51,12 +52,10 @@ DmaBufFacts inspect_dma_buf(int descriptor) {
 
 bool await_fences(int descriptor, bool write, Nanos timeout) {
   pollfd buffer{.fd = descriptor, .events = static_cast<short>(write ? POLLOUT : POLLIN)};
-  if (::poll(&buffer, 1, 0) > 0) return true;
+  if (descriptor < 0 || ::poll(&buffer, 1, 0) > 0) return true;
   const Nanos deadline = later_by(monotonic_now(), timeout);
   while (const Nanos left = time_until(deadline, monotonic_now())) {
-    const timespec slice = to_timespec(std::min(left, kSleepSlice));
-    if (::ppoll(&buffer, 1, &slice, nullptr) > 0) return true;
-    check_interrupt();
+    if (await_descriptor(descriptor, buffer.events, left)) return true;
   }
   return false;
 }

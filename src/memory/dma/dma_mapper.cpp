@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cerrno>
 
+#include "base/fail.hpp"
+#include "base/kept_fd.hpp"
 #include "base/mapped_file.hpp"
 #include "memory/dma/dma_buf.hpp"
 
@@ -14,17 +16,17 @@ namespace {
 // The buffer's mapping, and with it the descriptor, outlives it.
 class DmaFence final : public Fence {
  public:
-  explicit DmaFence(int buffer) : buffer_(buffer) {}
-  [[nodiscard]] bool complete() override { return await_fences(buffer_, true, 0); }
+  explicit DmaFence(const KeptFd& buffer) : buffer_(buffer) {}
+  [[nodiscard]] bool complete() override { return await_fences(buffer_.get(), true, 0); }
   // Releasing waits too and cannot throw, so no interrupt ends this. The kernel bounds the life of a fence.
   void wait() override {
-    pollfd buffer{.fd = buffer_, .events = POLLOUT};
-    while (::ppoll(&buffer, 1, nullptr, nullptr) < 0 && errno == EINTR) {
+    pollfd buffer{.fd = buffer_.get(), .events = POLLOUT};
+    while (buffer.fd >= 0 && ::ppoll(&buffer, 1, nullptr, nullptr) < 0 && errno == EINTR) {
     }
   }
 
  private:
-  int buffer_;
+  const KeptFd& buffer_;
 };
 
 class DmaMapping final : public Mapping {
@@ -36,22 +38,28 @@ class DmaMapping final : public Mapping {
   [[nodiscard]] std::byte* data() const override { return file_.data(); }
   [[nodiscard]] bool shared_with_device() const override { return true; }
   [[nodiscard]] bool await_device(bool write, Nanos timeout) override {
-    return await_fences(buffer_.get(), write, timeout);
+    return await_fences(descriptor(), write, timeout);
   }
-  void begin_access(bool write) override { begin_cpu_access(buffer_.get(), write); }
+  void begin_access(bool write) override { begin_cpu_access(descriptor(), write); }
   void end_access(bool write) noexcept override { end_cpu_access(buffer_.get(), write); }
 
   // Each process answers for the work that it has queued, so one that gave no device the buffer makes no system call.
   [[nodiscard]] std::unique_ptr<Fence> fence() noexcept override {
     if (!given_to_device_.load(std::memory_order_relaxed) || await_fences(buffer_.get(), true, 0)) return nullptr;
-    return std::make_unique<DmaFence>(buffer_.get());
+    return std::make_unique<DmaFence>(buffer_);
   }
 
-  [[nodiscard]] int descriptor() const { return buffer_.get(); }
+  [[nodiscard]] int descriptor() const {
+    const int descriptor = buffer_.get();
+    if (descriptor >= 0) return descriptor;
+    fail(Code::closed,
+         "the program has closed the DMA-BUF's descriptor, without which the CPU cannot take turns with a "
+         "device; get the tensor again");
+  }
   void note_device_use() { given_to_device_.store(true, std::memory_order_relaxed); }
 
  private:
-  Fd buffer_;
+  KeptFd buffer_;
   MappedFile file_;
   std::atomic<bool> given_to_device_ = false;
 };

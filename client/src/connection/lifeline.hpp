@@ -1,0 +1,54 @@
+#pragma once
+
+#include <deque>
+#include <span>
+
+#include "base/kept_fd.hpp"
+#include "base/mapped_file.hpp"
+#include "wire/messages.hpp"
+
+namespace tensord::detail {
+
+// Keeps a client alive in the daemon's eyes without a descriptor: a lock on its ledger, which the kernel keeps as long
+// as this mapping. It is empty where /proc is not mounted.
+MappedFile make_presence(const Fd& ledger) noexcept;
+
+// A client's end of its lifeline, and the requests without a reply that go there. Nothing here ever blocks: what the
+// socket has no room for waits in a backlog. The connection's lock guards it.
+class Lifeline {
+ public:
+  enum class State {
+    holds,
+    daemon_gone,
+    taken_away,  // The program has closed the descriptor.
+  };
+
+  // Without a socket, the daemon counts as gone.
+  explicit Lifeline(KeptFd socket) : socket_(std::move(socket)) {}
+
+  [[nodiscard]] State state() const;
+
+  void nudge() noexcept;
+  void add(wire::Call notice) noexcept;
+  // It may overtake the backlog. Returns false if even the room that is kept for forks is full.
+  bool send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept;
+  [[nodiscard]] bool has_backlog() const { return !backlog_.empty() || nudge_owed_; }
+  void send_backlog() noexcept;
+
+  // Ends the client.
+  void cut() noexcept;
+  // For the child of a fork, whose copy would keep the parent alive.
+  void close() noexcept;
+
+ private:
+  bool send(const wire::Call& notice, std::span<const int> descriptors = {});
+  [[nodiscard]] bool has_room() const;
+
+  KeptFd socket_;
+  std::deque<wire::Call> backlog_;
+  std::uint64_t last_notice_ = 0;
+  unsigned nudges_in_a_row_ = 0;
+  bool nudge_owed_ = false;
+};
+
+}  // namespace tensord::detail

@@ -1,0 +1,121 @@
+#include "connection/line.hpp"
+
+#include <algorithm>
+
+#include "base/interrupt.hpp"
+
+namespace tensord::detail {
+
+Line::Line(Address address, Parts parts)
+    : address_(std::move(address)),
+      lifeline_(std::move(parts.lifeline)),
+      presence_(std::move(parts.presence)),
+      link_(std::move(parts.link)),
+      features_(std::move(parts.features)),
+      lost_(link_ == nullptr),
+      gone_(link_ == nullptr) {}
+
+bool Line::has_feature(std::string_view name) const { return std::ranges::find(features_, name) != features_.end(); }
+
+Nanos Line::redial(Nanos now) {
+  if (now < next_dial_) return next_dial_;
+  dial_pause_ = std::clamp(dial_pause_ + dial_pause_ / 4, 2 * kMillisecond, kSleepSlice);
+  next_dial_ = now + dial_pause_;
+  look_at_lifeline();
+  if (gone_) return now;
+  if (Fd socket = wire::connect_at_once(address_.path)) {
+    link_ = std::make_shared<Link>(std::move(socket));
+    link_->greeting = true;
+    link_->send(hello_frame(address_.secret, true));
+    link_->put_lifeline_first();
+  } else if (lost() && wire::nobody_listens(errno)) {
+    // Without a lifeline, nothing else would tell.
+    gone_ = true;
+  }
+  return next_dial_;
+}
+
+void Line::welcome(wire::Welcome welcome) {
+  link_->greeting = false;
+  dial_pause_ = 0;
+  features_ = std::move(welcome.features);
+  resumed_pools_ = std::move(welcome.pools);
+  resumed_ = true;
+}
+
+// Other threads may be using it, so its descriptor is closed only when those are done.
+void Line::drop_link() {
+  if (link_) std::exchange(link_, nullptr)->shut_down();
+}
+
+std::optional<std::vector<wire::Pool>> Line::take_resumption() {
+  if (!resumed_.exchange(false)) return std::nullopt;
+  return std::move(resumed_pools_);
+}
+
+bool Line::notify(wire::Call notice) noexcept {
+  look_at_lifeline();
+  if (gone_) return false;
+  if (lost()) {
+    Link* link = link_for_notice();
+    // Of the notices, only a Leave has a reply on a link, and then needs an id. Nobody waits for this one.
+    if (link != nullptr) link->send(frame_of({.id = UINT64_MAX - 1, .call = std::move(notice)}));
+    return link != nullptr;
+  }
+  // On the lifeline, a Cancel may overtake its request, so it follows it too.
+  if (link_ && std::holds_alternative<wire::Cancel>(notice)) link_->send(frame_of({.call = notice}));
+  lifeline_.add(std::move(notice));
+  if (link_) link_->put_lifeline_first();
+  return true;
+}
+
+bool Line::send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept {
+  look_at_lifeline();
+  if (gone_) return false;
+  if (lost()) {
+    Link* link = link_for_notice();
+    const wire::Request request{.descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = fork};
+    return link != nullptr && link->try_send(frame_of(request), 0, descriptors);
+  }
+  if (link_) link_->put_lifeline_first();
+  return lifeline_.send_fork(fork, descriptors);
+}
+
+Link* Line::link_for_notice() noexcept {
+  try {
+    if (link_ && !link_->is_connected()) drop_link();
+    next_dial_ = 0;
+    if (!link_) redial(monotonic_now());
+  } catch (const Error&) {
+    return nullptr;
+  }
+  return link_.get();
+}
+
+void Line::flush() noexcept {
+  if (lifeline_.has_backlog()) lifeline_.send_backlog();
+  if (link_) link_->flush();
+}
+
+void Line::look_at_lifeline() {
+  const Lifeline::State state = lost() ? Lifeline::State::taken_away : lifeline_.state();
+  if (state == Lifeline::State::daemon_gone) gone_ = true;
+  if (state != Lifeline::State::holds) lost_ = true;
+}
+
+void Line::cut() noexcept {
+  // First, or the daemon would have to look for it again.
+  presence_ = {};
+  lifeline_.cut();
+  drop_link();
+  gone_ = true;
+}
+
+MappedFile Line::abandon() noexcept {
+  lifeline_.close();
+  if (link_) std::exchange(link_, nullptr)->close();
+  forgotten_by_daemon();
+  return std::move(presence_);
+}
+
+}  // namespace tensord::detail

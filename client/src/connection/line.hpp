@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "connection/lifeline.hpp"
+#include "connection/link.hpp"
+
+namespace tensord::detail {
+
+struct Address {
+  std::string path;
+  std::string secret;
+  Nanos spin = 0;
+};
+
+// A client's way to its daemon: the lifeline, and one link after another. It never blocks. The connection's lock guards
+// all but what is atomic.
+class Line {
+ public:
+  // What a new client has made. Without a link, the daemon counts as gone.
+  struct Parts {
+    KeptFd lifeline;
+    MappedFile presence;
+    std::shared_ptr<Link> link;
+    std::vector<std::string> features;
+  };
+
+  Line(Address address, Parts parts);
+
+  [[nodiscard]] const Address& address() const { return address_; }
+  // Null while it is broken.
+  [[nodiscard]] const std::shared_ptr<Link>& link() const { return link_; }
+  [[nodiscard]] const std::vector<std::string>& features() const { return features_; }
+  [[nodiscard]] bool has_feature(std::string_view name) const;
+
+  // One attempt at a new link, unless it is too early for that. Returns when the next may be made.
+  Nanos redial(Nanos now);
+  // These are the answers to its Hello.
+  void welcome(wire::Welcome welcome);
+  void forgotten_by_daemon() { gone_ = lost_ = true; }
+  void drop_link();
+  [[nodiscard]] bool has_resumed() const { return resumed_.load(std::memory_order_acquire); }
+  std::optional<std::vector<wire::Pool>> take_resumption();
+
+  // Requests without a reply. Each is handled before any later call, and returns false if it never will be.
+  bool notify(wire::Call notice) noexcept;
+  bool send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept;
+  void nudge() noexcept { lifeline_.nudge(); }
+  // No call may be sent meanwhile.
+  [[nodiscard]] bool has_backlog() const { return lifeline_.has_backlog(); }
+  [[nodiscard]] bool has_unsent() const { return has_backlog() || (link_ && link_->has_unsent()); }
+  void flush() noexcept;
+
+  // The daemon that knew this client no longer does.
+  [[nodiscard]] bool gone() const { return gone_; }
+  // That, or the program has closed the lifeline. Atomic.
+  [[nodiscard]] bool lost() const { return lost_.load(std::memory_order_relaxed); }
+  // Brings those two up to date.
+  void look_at_lifeline();
+
+  // Ends the client.
+  void cut() noexcept;
+  // For the child of a fork. Returns the parent's presence.
+  MappedFile abandon() noexcept;
+
+ private:
+  // For a client without a lifeline. Null if there is no way to the daemon.
+  Link* link_for_notice() noexcept;
+
+  const Address address_;
+  Lifeline lifeline_;
+  // After the lifeline, so that it goes first.
+  MappedFile presence_;
+  std::shared_ptr<Link> link_;
+  std::vector<std::string> features_;
+  std::vector<wire::Pool> resumed_pools_;
+  std::atomic<bool> resumed_ = false;
+  std::atomic<bool> lost_;
+  bool gone_;
+  Nanos next_dial_ = 0;
+  Nanos dial_pause_ = 0;
+};
+
+}  // namespace tensord::detail
