@@ -1,9 +1,26 @@
 #pragma once
 
+#include <cstdint>
+
 namespace tensord::daemon {
 
 // Call it as the heap grows. Once that is large, what is added to it gets huge pages, since finding one name among a
 // million would otherwise miss the TLB at every step.
 void enlarge_heap_pages();
+
+// Gives the heap's free pages back to the system. By itself malloc does so only for those at the heap's end.
+//
+// `needed` is about how many bytes the daemon's state takes.
+class HeapTrimmer {
+ public:
+  // Trimming visits every free block and splits huge pages, so it waits until much can be gained.
+  [[nodiscard]] bool is_due(std::uint64_t needed) const;
+  void trim(std::uint64_t needed);
+
+ private:
+  // After the last time.
+  std::uint64_t needed_ = 0;
+  std::uint64_t excess_ = 0;
+};
 
 }  // namespace tensord::daemon

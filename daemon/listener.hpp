@@ -7,6 +7,9 @@
 namespace tensord::daemon {
 
 // The listening socket, and the lock beside it that makes this the only daemon there. Both go when it is destroyed.
+//
+// Since files can be deleted, it also claims the path by a name in the abstract namespace of sockets. That keeps out
+// the daemons of the same user, in the same container, until the socket is back.
 class Listener {
  public:
   // Replaces a stale socket. Throws `already_exists` if another daemon serves the path.
@@ -26,14 +29,20 @@ class Listener {
   [[nodiscard]] std::string identity() const;
 
  private:
+  bool claim();
   void lock();
-  void remove_stale_socket() const;
 
   std::string path_;
   std::string lock_path_;
+  Fd claim_;
   Fd lock_;
   Fd socket_;
   bool stays_ = false;
 };
+
+// Whether a socket that is open has this path. It makes no connection.
+bool is_bound(const std::string& path);
+// Throws if the path is a socket that is bound, or another kind of file.
+void remove_stale_socket(const std::string& path);
 
 }  // namespace tensord::daemon

@@ -13,6 +13,7 @@
 #include "base/option_values.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
+#include "daemon/blame.hpp"
 #include "daemon/keeper.hpp"
 #include "daemon/log.hpp"
 #include "daemon/server.hpp"
@@ -66,7 +67,7 @@ void detach() {
 int run(const Arguments& arguments, char** command) {
   open_standard_streams(O_RDWR);
   Supervisor supervisor(!arguments.on_demand && !arguments.check_config);
-  const bool detaches = arguments.on_demand && !supervisor.is_keeper();
+  const bool detaches = arguments.on_demand && supervisor.keeper() == nullptr;
   // Whatever the client had open must not stay open as long as the daemon runs.
   if (detaches) ::closefrom(STDERR_FILENO + 1);
   // Nor must its choice of GPUs bind the clients that come later.
@@ -102,8 +103,10 @@ int run(const Arguments& arguments, char** command) {
   // The keeper may have started it by way of a descriptor.
   ::prctl(PR_SET_NAME, "tensord");
   raise_descriptor_limit();
-  Inheritance inheritance = inherit(config, identity, supervisor, {listener.path(), !arguments.on_demand});
-  Server(config, config_file, listener, supervisor, std::move(inheritance), arguments.idle_exit).run();
+  blame::start(supervisor);
+  const SocketPlace place(listener, supervisor);
+  Inheritance inheritance = inherit(config, place.identity(), supervisor, {listener.path(), !arguments.on_demand});
+  Server(config, config_file, listener, place, supervisor, std::move(inheritance), arguments.idle_exit).run();
   return 0;
 }
 
@@ -137,6 +140,7 @@ int main(int argc, char** argv) {
   app.add_flag("--on-demand", arguments.on_demand)->group("");
   app.set_version_flag("--version", tensord::cat("tensord ", tensord::release_version()));
 
+  // Any other exception is a bug. Uncaught, it ends the daemon where it was thrown, and the next one can tell of what.
   try {
     app.parse(argc, argv);
     return tensord::daemon::run(arguments, argv);

@@ -20,7 +20,7 @@ std::set<broker::SegmentId> Server::recover_segments(const broker::State& state)
       lost.insert(id);
     }
   }
-  remove_posix_segments(listener_.identity(), posix_names);
+  remove_posix_segments(place_.identity(), posix_names);
   return lost;
 }
 
@@ -83,6 +83,16 @@ void Server::beat() {
   if (supervisor_.heartbeat() == kNever) return;
   supervisor_.tell("WATCHDOG=1");
   heartbeat_.set(monotonic_now() + supervisor_.heartbeat());
+  await_keeper();
+}
+
+void Server::await_keeper() {
+  if (keeper_watch_ && supervisor_.keeper()->is_behind()) keeper_watch_->await_writable();
+}
+
+// If room is not what it lacks, it tries again after the next event.
+void Server::on_room_at_keeper() {
+  if (supervisor_.keeper()->catch_up()) await_keeper();
 }
 
 }  // namespace tensord::daemon

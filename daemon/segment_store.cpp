@@ -7,6 +7,7 @@
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
 #include "base/sizes.hpp"
+#include "daemon/blame.hpp"
 #include "wire/failure.hpp"
 
 namespace tensord::daemon {
@@ -22,6 +23,7 @@ constexpr Nanos kQuiet = 20 * kMillisecond;
 
 struct SegmentStore::Job {
   broker::SegmentId id = 0;
+  blame::Suspect suspect;
   Entry entry;
   Done done;
   Nanos since = monotonic_now();
@@ -32,6 +34,7 @@ struct SegmentStore::Job {
 
   template <class Step>
   void attempt(Step step) {
+    const blame::Attempt marked(suspect);
     try {
       step();
     } catch (const Error& error) {
@@ -43,11 +46,15 @@ struct SegmentStore::Job {
 SegmentStore::SegmentStore(EventLoop& loop, unsigned workers)
     : loop_(loop), workers_(workers), margin_(std::clamp(system_.limit() / 16, 4 * kMiB, 256 * kMiB)) {}
 
-void SegmentStore::add(broker::SegmentId id, memory::Provider& provider, std::uint64_t size, Done done) {
+void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size,
+                       Done done) {
   auto job = std::make_shared<Job>();
   job->id = id;
+  job->suspect = {blame::Suspect::Kind::segment, pool, size};
   job->entry.size = size;
   job->done = std::move(done);
+  if (blame::refuses(job->suspect))
+    return loop_.post([job] { job->done(blame::refusal(cat("making a segment of ", format_bytes(job->entry.size)))); });
   // The broker has already counted retired memory as room.
   after_retirements([this, job, &provider] { loop_.work([this, job, &provider] { create(job, provider); }); });
 }

@@ -20,7 +20,7 @@ class SegmentStore {
 
   SegmentStore(EventLoop& loop, unsigned workers);
 
-  void add(broker::SegmentId id, memory::Provider& provider, std::uint64_t size, Done done);
+  void add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size, Done done);
   // One that the daemon before had committed.
   void adopt(broker::SegmentId id, std::unique_ptr<memory::Segment> segment, std::uint64_t size) {
     segments_[id] = {std::move(segment), size};

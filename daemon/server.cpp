@@ -4,7 +4,6 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "daemon/heap.hpp"
 #include "daemon/log.hpp"
 #include "wire/failure.hpp"
 
@@ -26,7 +25,8 @@ std::uint64_t descriptor_budget(std::size_t pools, const Supervisor& supervisor)
   return limit - kept;
 }
 
-broker::Settings settings_for(const Config& config, const std::vector<Pool>& pools, const Supervisor& supervisor) {
+broker::Settings settings_for(const Config& config, const std::vector<Pool>& pools, const Supervisor& supervisor,
+                              std::optional<blame::Attempt>& woken) {
   broker::Settings settings{.daemon_uid = ::geteuid(),
                             .linger = static_cast<Nanos>(config.linger.count()),
                             .descriptors = descriptor_budget(pools.size(), supervisor),
@@ -35,7 +35,23 @@ broker::Settings settings_for(const Config& config, const std::vector<Pool>& poo
     settings.pools.push_back(pool.config());
     settings.control_tables.push_back(pool.cells());
   }
+  settings.on_woken = [&woken](const broker::Call* call) {
+    woken.reset();
+    if (call != nullptr) woken.emplace(blame::Suspect{blame::Suspect::Kind::request, call->client, call->id});
+  };
   return settings;
+}
+
+blame::Suspect suspect_in(const Connection& connection, const wire::Request& request) {
+  using Kind = blame::Suspect::Kind;
+  if (connection.client == 0) {
+    // A new client tries again with another secret.
+    const auto* hello = std::get_if<wire::Hello>(&request.call);
+    return {Kind::greeting, connection.peer.uid,
+            hello != nullptr && hello->resume ? std::hash<std::string>()(hello->secret) : connection.peer.pid};
+  }
+  if (has_reply(request.call)) return {Kind::request, connection.client, request.id};
+  return {Kind::one_way, connection.client, request.call.index()};
 }
 
 // About how much of the daemon's memory, outside the segments, a record takes.
@@ -46,6 +62,14 @@ std::uint64_t growth(const broker::Record& record) {
   return std::holds_alternative<broker::BufferAdded>(record) ? 3 * sizeof(shared::ControlCell) : 0;
 }
 
+std::uint64_t heap_needed_for(const broker::State& state) {
+  constexpr std::uint64_t kPerBuffer = 256;
+  constexpr std::uint64_t kPerClient = 4 * kKiB;
+  std::uint64_t bytes = state.buffers.size() * kPerBuffer + state.clients.size() * kPerClient;
+  for (const auto& [user, stored] : state.stored_bytes) bytes += stored;
+  return bytes;
+}
+
 }  // namespace
 
 bool has_reply(const wire::Call& call) {
@@ -54,11 +78,12 @@ bool has_reply(const wire::Call& call) {
          !std::holds_alternative<wire::Expire>(call);
 }
 
-Server::Server(const Config& config, ConfigFile& config_file, const Listener& listener, Supervisor& supervisor,
-               Inheritance inheritance, Nanos idle_exit)
+Server::Server(const Config& config, ConfigFile& config_file, const Listener& listener, const SocketPlace& place,
+               Supervisor& supervisor, Inheritance inheritance, Nanos idle_exit)
     : config_(config),
       config_file_(config_file),
       listener_(listener),
+      place_(place),
       supervisor_(supervisor),
       journal_(std::move(inheritance.journal)),
       revisions_(std::move(inheritance.revisions)),
@@ -68,11 +93,18 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
       loop_(worker_count()),
       segments_(loop_, worker_count()),
       links_(supervisor),
-      broker_(settings_for(config, pools_, supervisor)),
-      listening_(loop_, listener.fd(), [this] { accept(); }),
+      broker_(settings_for(config, pools_, supervisor, woken_)),
+      entrance_(
+          loop_, listener, place, supervisor, [this](Fd socket) { admit(std::move(socket)); },
+          [this] {
+            revisions_.restore();
+            await_keeper();
+          }),
       alarm_(loop_, [this] { on_alarm(); }),
-      accept_again_(loop_, [this] { accept(); }),
+      trim_heap_(loop_, [this] { trim_heap(); }),
       heartbeat_(loop_, [this] { beat(); }) {
+  if (const KeeperLine* keeper = supervisor.keeper())
+    keeper_watch_.emplace(loop_, keeper->socket(), Task(), [this] { on_room_at_keeper(); });
   recover(std::move(inheritance.state), inheritance.restarted);
   config_file_.keep(config);
 }
@@ -93,7 +125,7 @@ void Server::run() {
   supervisor_.tell("READY=1");
   beat();
   log::info("serving on ", printable(listener_.path()), " as pid ", ::getpid());
-  listening_.await_readable();
+  entrance_.open();
   carry_out();
   loop_.run(spin_, mailboxes_);
 }
@@ -112,6 +144,9 @@ void Server::on_request(Connection& connection, wire::Request request, std::vect
   if (!lingerers_.recent().empty() && connection.client != 0) end_recently_dead(connection.client);
   // What it has written to its lifeline comes before this.
   if (connection.client != 0 && !has_reply(request.call)) catch_up(connection.client);
+  const blame::Suspect suspect = suspect_in(connection, request);
+  if (blame::refuses(suspect, connection.peer.uid, request.call)) return refuse_culprit(connection, request);
+  const blame::Attempt attempt(suspect);
   if (connection.client == 0) {
     greet(connection, request, descriptors);
   } else if (const auto* forked = std::get_if<wire::Fork>(&request.call)) {
@@ -132,6 +167,17 @@ void Server::on_request(Connection& connection, wire::Request request, std::vect
   carry_out();
 }
 
+void Server::refuse_culprit(Connection& connection, const wire::Request& request) {
+  if (connection.client == 0) fail(Code::system, blame::refusal("this process's greeting").message);
+  log::warning("refusing a request of pid ", connection.peer.pid, " ", quote(connection.peer.command),
+               ", which has crashed the daemon");
+  if (!has_reply(request.call)) return;
+  const bool took_effect = broker_.state().clients.at(connection.client).answers.contains(request.id);
+  connection.send(
+      {.id = request.id,
+       .result = blame::refusal(took_effect ? "this request has taken effect, but answering it" : "this request")});
+}
+
 // Follows every event.
 void Server::carry_out() {
   broker::Output& output = broker_.output();
@@ -149,6 +195,8 @@ void Server::carry_out() {
   output.records.clear();
   if (constexpr std::size_t kKeptRecords = 1024; output.records.capacity() > kKeptRecords) output = {};
   watch_memory(grown);
+  await_keeper();
+  if (trim_heap_.instant() == kNever) trim_heap_.set(later_by(monotonic_now(), config_.linger.count()));
 
   const broker::State& state = broker_.state();
   const bool idle = state.clients.empty() && state.names.empty() && state.tickets.empty();
@@ -161,7 +209,7 @@ void Server::act_on(const broker::Record& record) {
   if (const auto* added = std::get_if<broker::SegmentAdded>(&record)) {
     if (segments_.has(added->segment)) return;  // It was imported.
     segments_.add(
-        added->segment, pools_[added->pool].provider(), added->size,
+        added->segment, added->pool, pools_[added->pool].provider(), added->size,
         [this, id = added->segment](std::optional<wire::Failure> failure) { on_segment(id, std::move(failure)); });
   } else if (const auto* removed = std::get_if<broker::ClientRemoved>(&record)) {
     supervisor_.forget(Kept::lifeline, removed->client);
@@ -204,6 +252,13 @@ void Server::watch_memory(std::uint64_t grown) {
   std::string shortage = segments_.memory_shortage();
   short_of_memory_ = !shortage.empty();
   broker_.set_memory_shortage(std::move(shortage));
+}
+
+void Server::trim_heap() {
+  const std::uint64_t needed = heap_needed_for(broker_.state());
+  if (!heap_.is_due(needed)) return;
+  broker_.shrink_tables();
+  heap_.trim(needed);
 }
 
 }  // namespace tensord::daemon

@@ -1,13 +1,15 @@
 #pragma once
 
 #include "broker/broker.hpp"
+#include "daemon/blame.hpp"
 #include "daemon/config_file.hpp"
 #include "daemon/connection.hpp"
+#include "daemon/entrance.hpp"
+#include "daemon/heap.hpp"
 #include "daemon/inheritance.hpp"
 #include "daemon/lifeline.hpp"
 #include "daemon/lingerers.hpp"
 #include "daemon/link_store.hpp"
-#include "daemon/listener.hpp"
 #include "daemon/metrics_endpoint.hpp"
 #include "daemon/pool.hpp"
 #include "daemon/segment_store.hpp"
@@ -21,8 +23,8 @@ bool has_reply(const wire::Call& call);
 class Server final : Connection::Owner {
  public:
   // It stops by itself after `idle_exit` without a client, a name or a ticket.
-  Server(const Config& config, ConfigFile& config_file, const Listener& listener, Supervisor& supervisor,
-         Inheritance inheritance, Nanos idle_exit);
+  Server(const Config& config, ConfigFile& config_file, const Listener& listener, const SocketPlace& place,
+         Supervisor& supervisor, Inheritance inheritance, Nanos idle_exit);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
@@ -39,20 +41,23 @@ class Server final : Connection::Owner {
   // server.cpp
   void on_alarm();
   void on_request(Connection& connection, wire::Request request, std::vector<Fd>& descriptors) override;
+  void refuse_culprit(Connection& connection, const wire::Request& request);
   void carry_out();
   void act_on(const broker::Record& record);
   void on_segment(broker::SegmentId id, std::optional<wire::Failure> failure);
   void watch_memory(std::uint64_t grown);
+  void trim_heap();
 
   // recovery.cpp
   void recover(broker::State state, bool restarted);
   std::set<broker::SegmentId> recover_segments(const broker::State& state);
   void write_down(const std::vector<broker::Record>& records);
   void beat();
+  void await_keeper();
+  void on_room_at_keeper();
 
   // sessions.cpp
-  void accept();
-  void admit(Connection& connection);
+  void admit(Fd socket);
   Connection& add_connection(Fd socket, broker::Peer peer);
   Account& account_of(const broker::Peer& peer);
   void on_ended(Connection& connection) override;
@@ -92,6 +97,7 @@ class Server final : Connection::Owner {
   Config config_;
   ConfigFile& config_file_;
   const Listener& listener_;
+  const SocketPlace& place_;
   Supervisor& supervisor_;
   std::optional<journal::Journal> journal_;
   RevisionMarks revisions_;
@@ -104,9 +110,13 @@ class Server final : Connection::Owner {
   SegmentStore segments_;
   LinkStore links_;
   broker::Broker broker_;
-  Watch listening_;
+  // For a call that waited, while another's event serves it.
+  std::optional<blame::Attempt> woken_;
+  Entrance entrance_;
   Alarm alarm_;
-  Alarm accept_again_;
+  std::optional<Watch> keeper_watch_;
+  HeapTrimmer heap_;
+  Alarm trim_heap_;
   Alarm heartbeat_;
   std::optional<MetricsEndpoint> metrics_endpoint_;
   Lingerers lingerers_;

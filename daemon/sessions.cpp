@@ -1,7 +1,5 @@
 // How connections and clients come and go.
 
-#include <sys/socket.h>
-
 #include "base/text.hpp"
 #include "daemon/log.hpp"
 #include "daemon/peer.hpp"
@@ -9,22 +7,9 @@
 
 namespace tensord::daemon {
 
-void Server::accept() {
-  Fd socket(::accept4(listener_.fd(), nullptr, nullptr, SOCK_CLOEXEC));
-  try {
-    if (!socket && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) fail_errno("cannot accept a connection");
-    if (socket) {
-      broker::Peer peer = peer_of_socket(socket.get());
-      admit(add_connection(std::move(socket), std::move(peer)));
-    }
-    listening_.await_readable();
-  } catch (const Error& error) {
-    log::warning(error.what());
-    accept_again_.set(monotonic_now() + 100 * kMillisecond);
-  }
-}
-
-void Server::admit(Connection& connection) {
+void Server::admit(Fd socket) {
+  broker::Peer peer = peer_of_socket(socket.get());
+  Connection& connection = add_connection(std::move(socket), std::move(peer));
   const Account& account = account_of(connection.peer);
   try {
     broker_.require_room_for_connection(connection.peer, account.connections.size() - 1, connections_.size() - 1);
@@ -148,9 +133,11 @@ Lifeline::News Server::read_lifeline(broker::ClientId id) {
     broker_.change_peer(id, peer);
   }
   if (news.notice) {
-    handle_notice(id, std::move(*news.notice), news.descriptors);
-    account.closer.close(news.descriptors);
-    carry_out();
+    blame::attempt_or_abort({blame::Suspect::Kind::notice, id, news.notice->id}, [&] {
+      handle_notice(id, std::move(*news.notice), news.descriptors);
+      account.closer.close(news.descriptors);
+      carry_out();
+    });
     lifeline.dismiss(news.bytes, account.closer);
   } else {
     // A nudge that comes while the ledger is being read must not be dismissed with these.
@@ -178,15 +165,16 @@ bool Server::catch_up(broker::ClientId id) {
 
 void Server::handle_notice(broker::ClientId id, wire::Request notice, std::vector<Fd>& descriptors) {
   if (has_reply(notice.call) && !std::holds_alternative<wire::Leave>(notice.call)) return;
-  const bool is_new = broker_.take_notice(id, std::exchange(notice.id, 0));
+  const bool refused = blame::refuses({blame::Suspect::Kind::notice, id, notice.id});
+  const bool is_wanted = broker_.take_notice(id, std::exchange(notice.id, 0)) && !refused;
   const auto* forked = std::get_if<wire::Fork>(&notice.call);
   if (forked == nullptr) {
-    if (is_new) broker_.handle(id, std::move(notice), monotonic_now());
+    if (is_wanted) broker_.handle(id, std::move(notice), monotonic_now());
     return;
   }
   broker_.fork_handled(id, forked->number);
   try {
-    if (is_new) fork(id, *forked, descriptors);
+    if (is_wanted) fork(id, *forked, descriptors);
   } catch (const Error& error) {
     log::warning("refusing a child of pid ", broker_.state().clients.at(id).peer.pid, ": ", error.what());
   }
@@ -223,10 +211,15 @@ void Server::end_client(broker::ClientId id) {
   lingerers_.remove(id);
   // Its last words may be a Fork, whose child needs the holds that are about to end.
   if (Connection* connection = clients_.at(id).connection) connection->drain();
-  broker_.remove_client(id, monotonic_now());
-  clients_.erase(id);
-  log::debug("client ", id, " has ended");
-  carry_out();
+  const blame::Suspect departure{blame::Suspect::Kind::departure, id};
+  if (blame::refuses(departure))
+    return log::warning("client ", id, " has ended, but keeps its holds: ending them has crashed the daemon");
+  blame::attempt_or_abort(departure, [&] {
+    broker_.remove_client(id, monotonic_now());
+    clients_.erase(id);
+    log::debug("client ", id, " has ended");
+    carry_out();
+  });
 }
 
 }  // namespace tensord::daemon

@@ -51,6 +51,14 @@ bool fetch_names_from_keeper() {
   return true;
 }
 
+// Returns an errno, or 0.
+int notify_systemd(const std::string& message, int descriptor) {
+  int result = -EINTR;
+  while (result == -EINTR)
+    result = ::sd_pid_notify_with_fds(0, 0, message.c_str(), &descriptor, descriptor < 0 ? 0 : 1);
+  return result < 0 ? -result : 0;
+}
+
 }  // namespace
 
 Supervisor::Supervisor(bool trust_systemd) {
@@ -59,6 +67,7 @@ Supervisor::Supervisor(bool trust_systemd) {
     for (const char* variable : {"NOTIFY_SOCKET", "FDSTORE", "WATCHDOG_USEC", "LISTEN_PID"}) ::unsetenv(variable);
   }
 
+  Fd to_keeper;
   char** names = nullptr;
   const int count = ::sd_listen_fds_with_names(1, &names);
   if (count < 0) fail_system("cannot take the descriptors that LISTEN_FDS announces", -count);
@@ -67,8 +76,9 @@ Supervisor::Supervisor(bool trust_systemd) {
     const std::string name = names[index];
     std::free(names[index]);  // NOLINT(*-no-malloc)
     if (kept && name == kKeeperChannel) {
-      keeper_ = std::move(descriptor);
-    } else if (!listener_ && ::sd_is_socket(descriptor.get(), AF_UNIX, SOCK_STREAM, 1) > 0) {
+      to_keeper = std::move(descriptor);
+    } else if (!listener_ && name != name_of(Kept::replacement, 0) &&
+               ::sd_is_socket(descriptor.get(), AF_UNIX, SOCK_STREAM, 1) > 0) {
       // Socket activation names it after its unit.
       listener_ = std::move(descriptor);
     } else if (!kept || name != kKeeperOwn) {
@@ -78,7 +88,7 @@ Supervisor::Supervisor(bool trust_systemd) {
   std::free(static_cast<void*>(names));  // NOLINT(*-no-malloc)
 
   if (std::getenv("NOTIFY_SOCKET") != nullptr) capacity_ = std::min(number_in("FDSTORE"), kMostInSystemd);
-  if (keeper_) capacity_ = UINT64_MAX;
+  if (to_keeper) connect_to_keeper(std::move(to_keeper));
   if (std::uint64_t timeout = 0; ::sd_watchdog_enabled(0, &timeout) > 0) heartbeat_ = timeout * kMicrosecond / 3;
 }
 // NOLINTEND(concurrency-mt-unsafe)
@@ -99,29 +109,43 @@ std::map<std::uint64_t, Fd> Supervisor::take_all(Kept kind) {
 }
 
 void Supervisor::keep(Kept kind, std::uint64_t id, int descriptor) const {
+  if (keeper_) return keeper_->keep(name_of(kind, id), descriptor);
   if (!has_store()) return;
-  // systemd would close a lifeline whose client has ended, with whatever the client had written to it last.
-  if (const int error = send(cat("FDSTORE=1\nFDPOLL=0\nFDNAME=", name_of(kind, id)), descriptor)) {
-    fail_system(cat("cannot hand a descriptor to ", keeper_ ? "the keeper" : "systemd"), error);
-  }
+  if (const int error = notify_systemd(store_message(name_of(kind, id)), descriptor))
+    fail_system("cannot hand a descriptor to systemd", error);
 }
 
-void Supervisor::forget(Kept kind, std::uint64_t id) const {
-  if (has_store()) tell(cat("FDSTOREREMOVE=1\nFDNAME=", name_of(kind, id)));
-}
+void Supervisor::forget(Kept kind, std::uint64_t id) const { remove(name_of(kind, id)); }
 
 void Supervisor::forget_the_rest() {
-  for (const auto& [name, descriptor] : std::exchange(inherited_, {})) {
-    if (has_store()) tell(cat("FDSTOREREMOVE=1\nFDNAME=", name));
-  }
+  for (const auto& [name, descriptor] : std::exchange(inherited_, {})) remove(name);
 }
 
-int Supervisor::send(const std::string& message, int descriptor) const {
-  const std::span<const int> descriptors(&descriptor, descriptor < 0 ? 0 : 1);
-  if (keeper_) return wire::send_all(keeper_.get(), message, descriptors) ? 0 : errno;
-  int result = -EINTR;
-  while (result == -EINTR) result = ::sd_pid_notify_with_fds(0, 0, message.c_str(), &descriptor, descriptors.size());
-  return result < 0 ? -result : 0;
+void Supervisor::remove(const std::string& name) const {
+  if (keeper_) return keeper_->forget(name);
+  if (has_store()) notify_systemd(removal_message(name), -1);
+}
+
+void Supervisor::tell(const std::string& message) const {
+  if (keeper_) return keeper_->tell(message);
+  notify_systemd(message, -1);
+}
+
+void Supervisor::connect_to_keeper(Fd socket) {
+  std::pair backlog(take(Kept::backlog, 0), take(Kept::backlog, 1));
+  if (!backlog.first || !backlog.second) {
+    backlog = wire::socket_pair();
+    // These are the first messages, so there is room for them.
+    const auto store = [&](std::uint64_t id, int end) {
+      if (!wire::send_all(socket.get(), store_message(name_of(Kept::backlog, id)), {&end, 1}))
+        fail_errno("cannot hand a descriptor to the keeper");
+    };
+    store(0, backlog.first.get());
+    store(1, backlog.second.get());
+  }
+  keeper_ = std::make_unique<KeeperLine>(
+      std::move(socket), DescriptorQueue(std::move(backlog.first), std::move(backlog.second)), inherited_);
+  capacity_ = UINT64_MAX;
 }
 
 std::uint64_t raise_descriptor_limit() {

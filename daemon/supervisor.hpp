@@ -1,10 +1,11 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 
-#include "base/fd.hpp"
 #include "base/time.hpp"
+#include "daemon/keeper_line.hpp"
 
 namespace tensord::daemon {
 
@@ -12,7 +13,12 @@ namespace tensord::daemon {
 // mean the same to every later daemon.
 enum class Kept : char {
   listener = 'a',
+  replacement = 'r',  // For a listener that was deleted.
+  place = 'p',
+  inotify = 'i',
   lock = 'k',
+  backlog = 'q',  // 0 and 1.
+  blame = 'b',
   config = 'f',
   journal = 'j',        // 0 and 1.
   control_table = 'c',  // By pool.
@@ -40,7 +46,8 @@ class Supervisor {
   explicit Supervisor(bool trust_systemd);
 
   [[nodiscard]] bool has_store() const { return capacity_ != 0; }
-  [[nodiscard]] bool is_keeper() const { return static_cast<bool>(keeper_); }
+  // Null unless it is the keeper.
+  [[nodiscard]] KeeperLine* keeper() const { return keeper_.get(); }
   // How many descriptors may be in the store. It would drop more without a word.
   [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
   // How often it wants to be told "WATCHDOG=1", or kNever.
@@ -58,13 +65,13 @@ class Supervisor {
   void forget_the_rest();
 
   // A message of sd_notify(3), such as "READY=1".
-  void tell(const std::string& message) const { send(message, -1); }
+  void tell(const std::string& message) const;
 
  private:
-  // Returns an errno, or 0.
-  int send(const std::string& message, int descriptor) const;
+  void connect_to_keeper(Fd socket);
+  void remove(const std::string& name) const;
 
-  Fd keeper_;
+  std::unique_ptr<KeeperLine> keeper_;
   Fd listener_;
   std::map<std::string, Fd> inherited_;
   std::uint64_t capacity_ = 0;

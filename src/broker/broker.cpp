@@ -164,6 +164,14 @@ void Broker::advance(Nanos now) {
   finish_event();
 }
 
+void Broker::shrink_tables() {
+  const auto shrink = [](auto& table) {
+    if (table.size() < table.bucket_count() / 8) table.rehash(2 * table.size() + 1);
+  };
+  shrink(state_.names);
+  shrink(state_.buffers);
+}
+
 Nanos Broker::next_deadline() const {
   const auto first = [](const auto& expiries) { return expiries.empty() ? kNever : expiries.begin()->first; };
   return std::min({waits_.next_deadline(), first(state_.ticket_expiries), first(state_.name_expiries), next_aging_});
@@ -197,7 +205,9 @@ void Broker::begin_event(Nanos now) {
 void Broker::finish_event() {
   free_unheld_buffers();
   while (std::optional<Call> call = waits_.next_due(now_)) {
+    if (settings_.on_woken) settings_.on_woken(&*call);
     run(std::move(*call));
+    if (settings_.on_woken) settings_.on_woken(nullptr);
     free_unheld_buffers();
   }
   if (!charges_told_.empty()) review_allowances();

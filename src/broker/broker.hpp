@@ -29,6 +29,8 @@ struct Settings {
   // One for each segment and kDescriptorsPerClient for each client.
   std::uint64_t descriptors = 1024;
   UserLimits limits;
+  // If set, it is shown each call that has waited before that is served again, and null afterwards.
+  std::function<void(const Call*)> on_woken;
 };
 
 // Throws the refusal for the limit with this key in the config.
@@ -100,6 +102,9 @@ class Broker {
   void set_memory_shortage(std::string reason) { memory_shortage_ = std::move(reason); }
   // The same pools under new rules. What is already held stays, also beyond a limit or a right.
   void reconfigure(const std::vector<PoolConfig>& pools, const UserLimits& limits, Nanos linger, Nanos now);
+
+  // Hash tables do not shrink by themselves.
+  void shrink_tables();
 
   // For metrics. It is an event, because it collects releases first.
   Figures figures(const Peer& asker, Nanos now);

@@ -127,6 +127,24 @@ TEST(Program, ExitsWhenIdleIfAskedTo) {
   EXPECT_TRUE(fs::is_empty(folder.path()));
 }
 
+// A sanitizer has a heap of its own.
+#ifndef TENSORD_TEST_SANITIZED
+TEST(Program, GivesItsHeapBackWhenTheNamesHaveGone) {
+  constexpr int kNames = 4000;
+  Daemon daemon("linger = '10ms'\n");
+  RawClient client(daemon);
+  const auto heap = [pid = daemon.pid()] { return proc_bytes(pid, "status", "RssAnon"); };
+  const wire::Value value{{client.allocate(1).hold}, {.tensors = 1, .index = std::string(16 * kKiB, 'i')}};
+  const std::uint64_t at_first = heap();
+  for (int name = 0; name <= kNames; ++name) client.ask<wire::Published>(wire::Put{cat(name), value});
+  ASSERT_GT(heap(), at_first + 60 * kMiB);
+
+  // The last one pins the heap's end.
+  for (int name = 0; name < kNames; ++name) client.ask<wire::Done>(wire::Remove{cat(name)});
+  EXPECT_TRUE(eventually([&] { return heap() < at_first + 6 * kMiB; })) << heap();
+}
+#endif
+
 TEST(Program, GivesPooledMemoryBackByItselfAndThenSetsNoTimer) {
   Daemon daemon(cat("linger = '10ms'\n", kPosixPool), {}, {"--watchdog=0"});
   RawClient client(daemon);

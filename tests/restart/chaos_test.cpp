@@ -1,4 +1,5 @@
-// Kills the daemon and its clients at random under mixed load. Each worker keeps a model of what was acknowledged to
+// Kills the daemon and its clients at random under mixed load, stops and continues the daemon and the keeper, and makes
+// requests that crash the daemon. Each worker keeps a model of what was acknowledged to
 // it, in memory that outlives it, and checks every answer against that.
 //
 // CHAOS_KILLS and CHAOS_SEED change the run. The seed fixes every choice but not the timing.
@@ -292,6 +293,40 @@ class Chaos : public testing::Test {
     ++kills;
   }
 
+  // One that is stopped holds up only those who need it.
+  void pause_daemon_or_keeper() {
+    const ServingProcess serving(observer.status().pid);
+    const std::uint64_t whom = random() % 3;
+    ++pauses;
+    if (whom != 0) daemon.keeper().stop();
+    if (whom != 1) serving.stop();
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 50000));
+    if (whom == 1) {
+      // More than the keeper's socket has room for.
+      for (int count = 0; count < 100; ++count) static_cast<void>(daemon.connect());
+      EXPECT_TRUE(all_go_on());
+    }
+    serving.signal(SIGCONT);
+    if (random() % 2 == 0) {
+      daemon.crash(serving.pid());
+      ++kills;
+    }
+    daemon.keeper().signal(SIGCONT);
+  }
+
+  void leave_daemon_to_the_watchdog() {
+    const ServingProcess serving(observer.status().pid);
+    daemon.allow_deaths(1);
+    serving.stop();
+    EXPECT_NE(observer.status().pid, serving.pid());
+  }
+
+  // Its text is new each time, since the like of a refused request crashes nothing.
+  void make_a_fatal_request() {
+    daemon.allow_deaths(2);
+    EXPECT_ERROR(system, "has crashed the daemon twice", observer.get("fault/throw", {.newer_than = ++fatal_requests}));
+  }
+
   [[nodiscard]] std::uint64_t steps() const {
     std::uint64_t sum = 0;
     for (const Model& model : shared.models) sum += model.steps;
@@ -320,11 +355,16 @@ class Chaos : public testing::Test {
       *new (::mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Shared;
   std::mt19937_64 random{from_environment("CHAOS_SEED", 1)};
   // Small enough that allocations take caches back, and quick to give memory back.
-  Daemon daemon{cat("linger = '50ms'\n", pool_config("48MiB"))};
+  Daemon daemon{cat("linger = '50ms'\n", pool_config("48MiB")),
+                write_no_core_files,
+                {kSanitized ? "--watchdog=6s" : "--watchdog=2s"},
+                program("faulty_daemon")};
   Client observer = daemon.connect();
   std::array<std::optional<Process>, kProcesses> processes;
   std::uint64_t started = 0;
   std::uint64_t kills = 0;
+  std::uint64_t pauses = 0;
+  std::uint64_t fatal_requests = 0;
 };
 
 TEST_F(Chaos, NothingIsLostDoubledCorruptedOrLeaked) {
@@ -338,10 +378,14 @@ TEST_F(Chaos, NothingIsLostDoubledCorruptedOrLeaked) {
   for (int number = 0; number < kProcesses; ++number) start(number);
 
   const std::uint64_t wanted = from_environment("CHAOS_KILLS", kSanitized ? 30 : 100);
-  while (kills < wanted && !shared.failed && !HasFailure()) {
+  for (std::uint64_t round = 1; kills < wanted && !shared.failed && !HasFailure(); ++round) {
     ASSERT_TRUE(kills % 4 != 0 || all_go_on()) << "after " << kills << " kills";
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 20000));
-    if (random() % 3 != 0) {
+    if (round % 1000 == 10) leave_daemon_to_the_watchdog();
+    if (round % 25 == 5) make_a_fatal_request();
+    if (round % 5 == 0) {
+      pause_daemon_or_keeper();
+    } else if (random() % 3 != 0) {
       kill_daemon();
     } else {
       const int number = static_cast<int>(random() % kProcesses);
@@ -370,8 +414,9 @@ TEST_F(Chaos, NothingIsLostDoubledCorruptedOrLeaked) {
   EXPECT_EQ(observer.status().names + observer.status().tickets + observer.status().waiting, 0U);
   EXPECT_TRUE(eventually([&] { return observer.pools().at(0).reserved_bytes == 0; }));
   EXPECT_TRUE(eventually([&] { return stored() == stored_at_first; })) << stored() << ", not " << stored_at_first;
-  std::cout << kills << " kills of the daemon, " << started << " of clients, " << steps() << " steps, " << puts
-            << " puts, " << shared.messages << " messages\n";
+  std::cout << kills << " kills of the daemon, " << started << " of clients, " << pauses << " pauses, "
+            << fatal_requests << " fatal requests, " << steps() << " steps, " << puts << " puts, " << shared.messages
+            << " messages\n";
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <sys/resource.h>
 
 #include <csignal>
 
@@ -23,11 +22,7 @@ class Keeper : public testing::Test {
 
   Process start() {
     install(program("tensord"));
-    const auto no_core_files = [] {
-      const rlimit none{0, 0};
-      ::setrlimit(RLIMIT_CORE, &none);
-    };
-    return {{folder / "tensord", "--socket", folder / "socket"}, folder / "log", no_core_files};
+    return {{folder / "tensord", "--socket", folder / "socket"}, folder / "log", write_no_core_files};
   }
   void install(const std::string& target) const {
     fs::remove(folder / "tensord");

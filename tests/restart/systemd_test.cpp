@@ -124,6 +124,22 @@ TEST(Systemd, StoreCarriesEverythingAcrossAKillAndARestart) {
   }
 }
 
+TEST(Systemd, DeletedSocketComesBackAndIsStored) {
+  for (const bool socket_activated : {true, false}) {
+    Manager manager({.socket_activated = socket_activated});
+    const Client client = manager.connect();
+    client.put("name", filled(client, 100, 'n'));
+    for (int round = 0; round < 2; ++round) {
+      std::filesystem::remove(manager.socket());
+      connect({.socket = manager.socket(), .timeout = kPatient});
+      manager.stop(SIGKILL);
+      EXPECT_TRUE(wire::connect_to(manager.socket()));
+      manager.start();
+      EXPECT_TRUE(is_filled(client.get("name").tensor(), 'n'));
+    }
+  }
+}
+
 TEST(Systemd, WatchdogIsFed) {
   Manager manager({});
   EXPECT_TRUE(eventually([&] { return manager.heard("WATCHDOG=1") >= 3; }));
@@ -152,8 +168,8 @@ TEST(Systemd, DaemonRefusesWhatItsStoreWouldDrop) {
 }
 
 TEST(Systemd, StoreThatIsSmallerThanAnnouncedLosesOnlyWhatItDropped) {
-  // The journal, the config, a control table, one client and one segment.
-  Manager manager({.store_max = 7});
+  // The journal, the config, three for healing, a control table, one client and one segment.
+  Manager manager({.store_max = 10});
   const Client first = manager.connect();
   first.put("kept", filled(first, 2 * kMiB, 'k'));
   first.put("dropped", filled(first, 4 * kMiB, 'd'));

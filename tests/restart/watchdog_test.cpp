@@ -14,7 +14,7 @@ class Watchdog : public testing::Test {
  protected:
   Watchdog() { client.put("name", filled(client, 100, 'n')); }
 
-  Daemon daemon{pool_config("16MiB"), {}, {cat("--watchdog=", kSilence.count(), "ms")}};
+  Daemon daemon{pool_config("16MiB"), write_no_core_files, {cat("--watchdog=", kSilence.count(), "ms")}};
   Client client = daemon.connect();
   const pid_t first = daemon.pid();
 };

@@ -80,7 +80,7 @@ TEST_F(Users, OneWhoFillsAPoolIsStoppedByTheQuotaAndNamedInErrorsAndByTheCli) {
   const std::string clients = ctl_as(kBob, {"clients"});
   EXPECT_TRUE(contains(clients, cat(greedy.pid(), "  ", kAlice, "        4  32 MiB")));
   EXPECT_TRUE(contains(clients, "greedy"));
-  EXPECT_TRUE(contains(ctl_as(kBob, {"ls"}), cat("default    1  ", kAlice)));
+  EXPECT_TRUE(contains(ctl_as(kBob, {"ls"}), cat("default  ", bob.get("model").revision(), "  ", kAlice)));
   EXPECT_TRUE(contains(ctl_as(kBob, {"doctor"}), cat("user ", kAlice, " is at 40 MiB of its quota of 40 MiB")));
   greedy.send();
   EXPECT_EQ(greedy.wait(), 0);

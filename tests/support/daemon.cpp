@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -40,6 +41,11 @@ void kill_and_wait(pid_t pid, const std::function<void()>& kill) {
 // Found from this program's own place, so that a build folder can move to another machine.
 std::string program(std::string_view name) {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "bin" / name;
+}
+
+void write_no_core_files() {
+  const rlimit none{0, 0};
+  ::setrlimit(RLIMIT_CORE, &none);
 }
 
 void ServingProcess::signal(int number) const { ::kill(pid_, number); }
@@ -91,6 +97,13 @@ void Daemon::restart() {
   await_successor_of(before);
 }
 
+std::size_t Daemon::deaths() const {
+  const std::string text = log();
+  std::size_t count = 0;
+  for (std::size_t at = 0; (at = text.find("the daemon has died", at + 1)) != std::string::npos;) ++count;
+  return count;
+}
+
 void Daemon::kill() {
   kill_and_wait(pid(), [this] { process_.reset(); });
 }
@@ -101,10 +114,7 @@ Daemon::~Daemon() {
   process_->signal(SIGCONT);
   EXPECT_EQ(process_->wait(), 0) << log();
   // The keeper would hide a crash.
-  const std::string text = log();
-  std::size_t deaths = 0;
-  for (std::size_t at = 0; (at = text.find("the daemon has died", at + 1)) != std::string::npos;) ++deaths;
-  EXPECT_LE(deaths, crashes_) << text;
+  EXPECT_LE(deaths(), crashes_) << log();
 }
 
 }  // namespace tensord::test

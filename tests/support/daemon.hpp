@@ -13,6 +13,9 @@ inline constexpr Seconds kPatient{60};
 // The programs that were built with the tests.
 std::string program(std::string_view name);
 
+// To prepare a daemon that is meant to crash.
+void write_no_core_files();
+
 class ServingProcess {
  public:
   explicit ServingProcess(pid_t pid) : pid_(pid) {}
@@ -55,6 +58,8 @@ class Daemon {
   // Returns once the one after a crash() or an upgrade serves.
   void await_successor_of(pid_t before) const;
   void restart();
+  // How many the keeper has logged.
+  [[nodiscard]] std::size_t deaths() const;
   // For deaths that the test brings about in another way.
   void allow_deaths(std::size_t count) { crashes_ += count; }
 
