@@ -169,6 +169,20 @@ def test_samples_of_different_shapes_raise_torchs_error(client):
         first_batch(load(Samples(4, lambda index: torch.zeros(2000 + index))))
 
 
+def test_a_batch_and_its_view_arrive_as_copies_when_tickets_run_out(monkeypatch):
+    def with_view(samples):
+        batch = collate(samples)
+        return batch, batch[:, 0]
+
+    with Daemon(settings="[limits]\ntickets = 1") as strict:
+        monkeypatch.setenv("TENSORD_SOCKET", strict.socket)
+        tensord.connect().zeros(1).share()
+        batch, rows = first_batch(load(Samples(4, image), with_view))
+        assert torch.equal(batch, torch.stack([image(index) for index in range(4)]))
+        assert torch.equal(rows, batch[:, 0])
+        assert not in_daemon(rows)
+
+
 def test_a_batch_that_exceeds_the_pool_raises_in_the_consumer(monkeypatch):
     monkeypatch.setattr(_collate, "_WAIT_FOR_ROOM", 0.01)
     with Daemon(capacity="4MiB") as small:

@@ -24,6 +24,13 @@ class OwnMasked(np.ma.MaskedArray):
     pass
 
 
+class Variable:
+    """As netCDF's, it shows its mask only when it is read."""
+
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
+
+
 class Wrapper(torch.Tensor):
     @staticmethod
     def __new__(cls):
@@ -79,6 +86,9 @@ REFUSED = {
     "masked rows": (lambda: [MASKED, MASKED], "masked elements"),
     "a masked subclass": (lambda: MASKED.view(OwnMasked), "masked elements"),
     "the masked constant": (lambda: np.ma.masked, "masked elements"),
+    "a mask that reading gives": (Variable, "masked elements"),
+    "rows whose reading gives masks": (lambda: [Variable()], "masked elements"),
+    "a mapping in a list": (lambda: [collections.UserDict({0: 5})], "mapping inside"),
     "a mixed table": (lambda: pa.table({"id": IDS, "score": SCORES}), "mixes dtypes"),
     "a mixed frame": (lambda: pd.DataFrame({"id": IDS, "score": SCORES}), "mixes dtypes"),
     "a table with nulls": (lambda: pa.table({"a": [1.5, None]}), "missing values"),
@@ -97,6 +107,7 @@ REFUSED = {
     "a subclass that claims another shape": (lambda: torch.zeros(2).as_subclass(Packed), "Packed.*dequantize"),
     "a list in itself": (endless, "NumPy cannot make an array"),
     "an endless iterator": (lambda: [itertools.count()], "object array"),
+    "a storage": (lambda: torch.ones(1).untyped_storage(), "torch storage"),
     "a lazy parameter": (lambda: torch.nn.LazyLinear(2).weight, "lazy module"),
     "a quantized tensor": (quantized, "quantized"),
 }

@@ -67,6 +67,13 @@ def test_a_worker_writes_the_callers_memory_and_returns_the_same(client, pool):
     assert [type(row) for row in returned] == [type(row) for row in rows]
 
 
+@pytest.mark.parametrize("pool", ["billiard", "multiprocessing"])
+def test_a_dtype_that_torch_pickles_without_a_typed_storage_is_shared_too(client, pool):
+    t = client.zeros(2, "uint16")
+    (returned,) = POOLS[pool](workers.mark, [t.torch()])
+    assert (returned.dtype, t.numpy().tolist()) == (torch.uint16, [1, 1])
+
+
 def test_a_closure_takes_its_tensors_along(client):
     bundle = tensord.Bundle({"counts": client.zeros(2)})
     POOLS["joblib's loky"](lambda index: bundle["counts"].numpy().put(index, 1), range(2))

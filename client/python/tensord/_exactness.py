@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,7 +81,7 @@ def _parts_of(item: Any) -> Any:
         return item
     if (columns := columns_of(item)) is not None:
         return [column for _, column in columns]
-    is_sequence = hasattr(item, "__len__") and hasattr(item, "__getitem__") and not isinstance(item, (str, dict))
+    is_sequence = hasattr(item, "__len__") and hasattr(item, "__getitem__") and not isinstance(item, (str, Mapping))
     if not is_sequence or any(hasattr(item, protocol) for protocol in _ARRAY_PROTOCOLS):
         return None
     try:
@@ -90,17 +91,19 @@ def _parts_of(item: Any) -> Any:
     return None
 
 
-def loss_in(array: NDArray[Any], leaves: Leaves) -> str | None:
-    """Why `array`, which NumPy made of these leaves, does not equal them, or None if it does.
+def loss_in(array: NDArray[Any], value: Any, leaves: Leaves) -> str | None:
+    """Why `array`, which NumPy made of the value with these leaves, is not that value, or None if it is.
 
     Arrays must keep their dtype. Single numbers may be widened, as long as they stay equal.
     """
-    arrays = [item for kind, items in leaves.items() if not issubclass(kind, _NUMBERS) for item in items]
-    if gaps := next(filter(None, map(gaps_in, arrays)), None):
+    if any(issubclass(kind, Mapping) and not hasattr(kind, "__array__") for kind in leaves):
+        return "it has a mapping inside, of which NumPy would keep only the keys; join nested keys with a dot"
+    given = [item for kind, items in leaves.items() if not issubclass(kind, _NUMBERS) for item in items]
+    # Converting may read a file, as for a variable of HDF5 or netCDF. Only then does the latter show its mask.
+    arrays = [array] if len(given) == 1 and given[0] is value else list(map(np.asanyarray, given))
+    if gaps := next(filter(None, map(gaps_in, given + arrays)), None):
         return gaps
-    if len(arrays) == len(leaves) == 1:
-        return None
-    dtypes = {dtype.name for dtype in {np.asarray(item).dtype for item in arrays}}
+    dtypes = {dtype.name for dtype in {part.dtype for part in arrays}}
     if dtypes - {array.dtype.name}:
         mixed = " and ".join(sorted(dtypes)) + (" beside other numbers" if len(dtypes) == 1 else "")
         return f"it mixes dtypes ({mixed}), which would all become {array.dtype}; {_SEPARATE_KEYS}"
@@ -111,7 +114,7 @@ def loss_in(array: NDArray[Any], leaves: Leaves) -> str | None:
     if len(whole) == len(leaves):
         return f"its integers mix int64 and uint64, and would become {array.dtype}; make it an array of one of those"
     integers = [int(item) for kind in whole for item in leaves[kind]]
-    for given, kept in zip(integers, np.array(integers).astype(array.dtype).tolist(), strict=True):
-        if given != kept:
-            return f"the integer {given} would be rounded to {array.dtype}, as its other numbers are; {_SEPARATE_KEYS}"
+    for integer, kept in zip(integers, np.array(integers).astype(array.dtype).tolist(), strict=True):
+        if integer != kept:
+            return f"the integer {integer} would be rounded to {array.dtype}, like the other numbers; {_SEPARATE_KEYS}"
     return None

@@ -83,6 +83,8 @@ def adapt(value: Any) -> Adapted | Refusal:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _adapt_torch(torch, value)
+    if torch is not None and torch.is_storage(value):
+        return Refusal("it is a torch storage, whose elements NumPy would widen; put a tensor of it")
     if columns_of(value) is None and (gaps := gaps_in(value)):
         return Refusal(gaps)
     if isinstance(value, (np.ndarray, np.generic)):
@@ -108,7 +110,7 @@ def _adapt_by_conversion(value: Any) -> Adapted | Refusal:
         if refusal := next(filter(None, (_refusal_of_torch(torch, tensor) for tensor in tensors)), None):
             return refusal
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         ragged = "inhomogeneous" in str(error)
         return Refusal(
@@ -118,8 +120,8 @@ def _adapt_by_conversion(value: Any) -> Adapted | Refusal:
         )
     if array.dtype.hasobject and array.ndim == 0:
         return Refusal(f"this {type(value).__name__} is not a tensor, an array, bytes or a number of up to 64 bits")
-    adapted = _adapt_numpy(array)
-    loss = loss_in(array, leaves) if isinstance(adapted, Adapted) else None
+    adapted = _adapt_numpy(np.asarray(array))
+    loss = loss_in(array, value, leaves) if isinstance(adapted, Adapted) else None
     return adapted if loss is None else Refusal(loss)
 
 

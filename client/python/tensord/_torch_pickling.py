@@ -7,13 +7,18 @@ then no longer reach the buffer.
 from __future__ import annotations
 
 import copyreg
+import functools
 import sys
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensord import _core
+from tensord._errors import Error
 from tensord._picklers import pickling_for_a_worker
-from tensord._pickling import Reduced, claim_ticket, make_ticket
+from tensord._pickling import claim_ticket, make_ticket
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 def claim_storage(socket: bytes, ticket: str) -> Any:
@@ -25,10 +30,28 @@ def claim_typed_storage(socket: bytes, ticket: str, dtype: Any) -> Any:
     return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _by_ticket(storage: Any) -> Reduced | None:
+def _ticket_of(storage: Any) -> tuple[bytes, str] | None:
     pooled = _core.exported_at(storage.data_ptr(), storage.nbytes()) if storage.device.type == "cpu" else None
-    ticket = None if pooled is None else make_ticket(pooled)
-    return None if ticket is None else (claim_storage, ticket)
+    return None if pooled is None else make_ticket(pooled)
+
+
+def _for_multiprocessing(by_torch: Callable[[Any], Any], storage: Any) -> Any:
+    try:
+        ticket = _ticket_of(storage)
+    except Error:
+        # A DataLoader's queue would drop the batch, and leave its consumer waiting. A copy of a batch is as good.
+        if sys.modules["torch"].utils.data.get_worker_info() is None:
+            raise
+        return by_torch(storage.clone())
+    return by_torch(storage) if ticket is None else (claim_storage, ticket)
+
+
+def _for_any_pickler(storage: Any) -> Any:
+    """Tensors of the newer dtypes pickle an untyped storage, and yet expect a typed one back."""
+    ticket = _ticket_of(getattr(storage, "_untyped_storage", storage)) if pickling_for_a_worker() else None
+    if ticket is None:
+        return storage.__reduce__()
+    return claim_typed_storage, (*ticket, getattr(storage, "dtype", sys.modules["torch"].uint8))
 
 
 def register() -> bool:
@@ -38,16 +61,7 @@ def register() -> bool:
     by_torch = reducers.get(getattr(torch, "UntypedStorage", None))
     if torch is None or by_torch is None:
         return False
-
-    def reduce_untyped(storage: Any) -> Any:
-        return (pickling_for_a_worker() and _by_ticket(storage)) or storage.__reduce__()
-
-    def reduce_typed(storage: Any) -> Any:
-        if not pickling_for_a_worker() or (reduced := _by_ticket(storage._untyped_storage)) is None:
-            return storage.__reduce__()
-        return claim_typed_storage, (*reduced[1], storage.dtype)
-
-    ForkingPickler.register(torch.UntypedStorage, lambda storage: _by_ticket(storage) or by_torch(storage))
-    copyreg.pickle(torch.UntypedStorage, reduce_untyped)
-    copyreg.pickle(torch.TypedStorage, reduce_typed)
+    ForkingPickler.register(torch.UntypedStorage, functools.partial(_for_multiprocessing, by_torch))
+    copyreg.pickle(torch.UntypedStorage, _for_any_pickler)
+    copyreg.pickle(torch.TypedStorage, _for_any_pickler)
     return True
