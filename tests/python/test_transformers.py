@@ -17,6 +17,9 @@ from tensord.transformers import from_pretrained
 TOKENS = torch.arange(3, 15)[None]
 SMALL = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 
+VERSION = tuple(int(number) for number in transformers.__version__.split(".")[:2])
+DTYPE = "dtype" if VERSION >= (4, 56) else "torch_dtype"
+
 
 def gpt2(seed):
     torch.manual_seed(seed)
@@ -43,8 +46,11 @@ def test_distilgpt2_gives_the_logits_of_plain_from_pretrained(client):
         assert in_daemon(*model.parameters())
         assert model.lm_head.weight is model.transformer.wte.weight
         assert model.generation_config == plain.generation_config
-        assert model.config.to_dict() == plain.config.to_dict()
-    assert client.names() == [f"transformers:{DISTILGPT2}:GPT2LMHeadModel"]
+        # transformers 4.46 leaves the precision out.
+        assert model.config.to_dict() == plain.config.to_dict() | {DTYPE: "float32"}
+    (name,) = client.names()
+    # Before version 5 the default is float32 and not the checkpoint's precision, and this config names none.
+    assert (name if VERSION >= (5, 0) else name.rpartition(":")[0]) == f"transformers:{DISTILGPT2}:GPT2LMHeadModel"
     assert used_bytes(client) < 1.05 * bytes_of(plain)
 
 
@@ -77,11 +83,11 @@ def test_a_restarted_worker_needs_no_weights_file(client, folder, fate):
 @pytest.mark.parametrize(
     ("model_class", "config", "arguments"),
     [
-        ("LlamaForCausalLM", {"intermediate_size": 128}, {"dtype": "bfloat16", "attn_implementation": "eager"}),
+        ("LlamaForCausalLM", {"intermediate_size": 128}, {DTYPE: torch.bfloat16, "attn_implementation": "eager"}),
         ("MixtralForCausalLM", {"intermediate_size": 32, "num_key_value_heads": 2}, {}),
         ("BertForMaskedLM", {"intermediate_size": 128}, {"layer_norm_eps": 0.1}),
         ("BertModel", {"intermediate_size": 128}, {"add_pooling_layer": False}),
-        ("T5EncoderModel", {"d_ff": 128}, {"dtype": torch.float16}),
+        ("T5EncoderModel", {"d_ff": 128}, {DTYPE: torch.float16}),
     ],
 )
 def test_other_architectures_and_arguments_give_the_plain_model(client, tmp_path, model_class, config, arguments):
@@ -95,6 +101,73 @@ def test_other_architectures_and_arguments_give_the_plain_model(client, tmp_path
     assert model.state_dict().keys() == plain.state_dict().keys()
     assert in_daemon(*model.parameters(), *model.buffers())
     assert same_output(model, plain)
+
+
+@pytest.mark.parametrize("dtype", [None, "auto", torch.float16])
+@pytest.mark.parametrize("config_says", ["bfloat16", None])
+@pytest.mark.parametrize("model_class", [AutoModelForCausalLM, transformers.LlamaForCausalLM])
+def test_precision_is_what_this_version_of_transformers_chooses(client, tmp_path, model_class, config_says, dtype):
+    saved = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, intermediate_size=128))
+    saved.bfloat16().save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {DTYPE: config_says}))
+    arguments = {} if dtype is None else {DTYPE: dtype}
+    plain = model_class.from_pretrained(tmp_path, **arguments).requires_grad_(False)
+    for _ in ("first", "later"):
+        model = from_pretrained(model_class, tmp_path, **arguments)
+        assert model.dtype == plain.dtype == getattr(model.config, DTYPE)
+        assert same_output(model, plain)
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("version", ["4.45.2", "6.0.0.dev0"])
+def test_other_versions_of_transformers_are_refused(client, folder, monkeypatch, version):
+    monkeypatch.setattr(tensord.transformers.transformers, "__version__", version)
+    with pytest.raises(tensord.Unsupported, match=f"transformers {version} is not supported; pip install"):
+        from_pretrained(folder)
+
+
+def test_one_file_that_was_saved_over_shards_is_loaded(client, tmp_path):
+    gpt2(seed=0).save_pretrained(tmp_path, max_shard_size="100KB")
+    assert same_output(from_pretrained(tmp_path), gpt2(seed=0))
+    gpt2(seed=1).save_pretrained(tmp_path)
+    assert same_output(from_pretrained(tmp_path), gpt2(seed=1))
+
+
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_shards_that_were_saved_beside_one_file_are_refused_until_that_is_deleted(client, tmp_path, variant):
+    gpt2(seed=0).save_pretrained(tmp_path, variant=variant)
+    from_pretrained(tmp_path, variant=variant)
+    (stale,) = tmp_path.glob("*.safetensors")
+    gpt2(seed=1).save_pretrained(tmp_path, variant=variant, max_shard_size="100KB")
+    with pytest.raises(tensord.InvalidArgument, match=f"is ambiguous: it has both '{stale.name}' and .*index"):
+        from_pretrained(tmp_path, variant=variant)
+    stale.unlink()
+    assert same_output(from_pretrained(tmp_path, variant=variant), gpt2(seed=1))
+
+
+def test_a_pickle_beside_safetensors_is_refused_only_if_a_later_save_wrote_it(client, folder):
+    torch.save(gpt2(seed=1).state_dict(), folder / "pytorch_model.bin")
+    assert same_output(from_pretrained(folder), gpt2(seed=0))
+    os.utime(folder / "model.safetensors", (1, 1))
+    with pytest.raises(tensord.InvalidArgument, match=r"both 'model.safetensors' and 'pytorch_model.bin'"):
+        from_pretrained(folder)
+    assert same_output(from_pretrained(folder, use_safetensors=False), gpt2(seed=1))
+
+
+@pytest.mark.parametrize("where", ["alone", "beside a model", "on the hub"])
+def test_an_adapter_is_refused_by_name(client, folder, tmp_path, where):
+    repository = tmp_path / "models--someone--lora"
+    adapter = folder if where == "beside a model" else repository / "snapshots" / ("a" * 40)
+    adapter.mkdir(parents=True, exist_ok=True)
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "base_model_name_or_path": "base"}))
+    source, arguments = adapter, {}
+    if where == "on the hub":
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(adapter.name)
+        source, arguments = "someone/lora", {"cache_dir": tmp_path, "local_files_only": True}
+    with pytest.raises(tensord.Unsupported, match=r"holds a PEFT adapter.*PeftModel.from_pretrained"):
+        from_pretrained(source, **arguments)
 
 
 def test_requests_for_the_same_weights_share_a_name_and_others_do_not(client, folder, monkeypatch):
@@ -149,6 +222,16 @@ def test_a_revision_put_by_hand_stays_and_may_lack_the_base_models_prefix(client
 
     gpt2(seed=2).save_pretrained(folder)
     assert same_output(from_pretrained(folder, name="chat"), gpt2(seed=1))
+
+
+def test_a_worker_that_starts_on_a_revision_put_by_hand_computes_its_own_buffers_as_transformers_does(client, tmp_path):
+    config = transformers.GPTJConfig(**SMALL, rotary_dim=12, bos_token_id=0, eos_token_id=1)
+    transformers.GPTJForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    plain = transformers.GPTJForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    client.put("chat", plain.state_dict())
+    torch.testing.assert_close(
+        dict(from_pretrained(tmp_path, name="chat").named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0
+    )
 
 
 def test_plain_from_pretrained_works_as_a_build(client, folder):

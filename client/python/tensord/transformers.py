@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from tensord._client import Client, connect
 from tensord._errors import InvalidArgument, NotFound, Unsupported
 from tensord._loading import Reading
 from tensord._places import places_of
+from tensord._pretrained_folder import require_one_save
 from tensord._skeleton import build_and_load
 from tensord._torch_memory import release_heap
 from tensord._weights import MADE_META, Weights, device_of, state_of
@@ -46,6 +48,10 @@ _UNSUPPORTED = (
 )
 _SPREADING = ("auto", "balanced", "balanced_low_0", "sequential", "disk")
 _OTHER_WAY = "load it in a build() for tensord.torch.load_module, or with transformers itself"
+
+# The versions of transformers that scripts/test-transformers compares with, from the first up to but not the second.
+_SUPPORTED = ((4, 46), (6, 0))
+_ADAPTER_CONFIG = "adapter_config.json"
 
 # The meta of the revisions that this module publishes.
 _ORIGIN = "transformers.origin"
@@ -75,6 +81,11 @@ def from_pretrained(
     `name` defaults to one made of the source, the class, the GPU and the arguments that affect the weights.
     `tensord.torch.update` makes the model follow it.
     """
+    if not _SUPPORTED[0] <= _version() < _SUPPORTED[1]:
+        raise Unsupported(
+            f"transformers {transformers.__version__} is not supported; pip install 'transformers>=4.46,<6', "
+            "or load the model in a build() for tensord.torch.load_module"
+        )
     if source is not None and model_class is None and isinstance(class_or_source, type):
         model_class, class_or_source, source = class_or_source, source, None
     if (
@@ -101,9 +112,18 @@ def from_pretrained(
     with with_ordinary_tensors():
         model, attachment = build_and_load(request.build, attach)
         attachment.keep(model)
-    if model.config.dtype is None:
-        model.config.dtype = model.dtype
+    if getattr(model.config, _dtype_key()) is None:
+        setattr(model.config, _dtype_key(), model.dtype)
     return model
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", transformers.__version__)[:2])
+
+
+def _dtype_key() -> str:
+    """The name of both the argument and the config's attribute."""
+    return "dtype" if _version() >= (4, 56) else "torch_dtype"
 
 
 def _device_from(device: object, device_map: object) -> torch.device | None:
@@ -168,6 +188,14 @@ def _spellings(prefix: str, key: str) -> list[str]:
     return keys + old
 
 
+def _renew_buffers(model: Any) -> None:
+    """As from_pretrained does: it computes those that are not persistent in float32, and not in the model's dtype."""
+    for layer in model.modules():
+        if layer._non_persistent_buffers_set:
+            layer._is_hf_initialized = False
+    model.initialize_weights()
+
+
 def _take(arguments: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     taken = {key: arguments.pop(key, None) for key in keys}
     return {key: value for key, value in taken.items() if value is not None}
@@ -181,7 +209,9 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
 
 
 def _dtype_of(arguments: dict[str, Any]) -> torch.dtype | None:
-    given = next(iter(_take(arguments, ("dtype", "torch_dtype")).values()), "auto")
+    """None stands for that of the checkpoint."""
+    default = "auto" if _version() >= (5, 0) else torch.get_default_dtype()
+    given = next(iter(_take(arguments, ("dtype", "torch_dtype")).values()), default)
     dtype = getattr(torch, given, None) if isinstance(given, str) else given
     if given != "auto" and not isinstance(dtype, torch.dtype):
         raise InvalidArgument(f"dtype must be 'auto', a torch dtype or its name, not {given!r}")
@@ -200,6 +230,7 @@ class _Request:
             raise NotFound(f"{source!r} is not a folder; give the one that has the model's config.json, or a hub id")
         self._dtype = _dtype_of(rest)
         self._hub = _take(rest, _FOR_HUB)
+        self._folder = Path(self._source, self._hub.get("subfolder", ""))
         self._code = _take(rest, _FOR_CODE)
         self._layers = _take(rest, _FOR_LAYERS)
         self._choosing = _take(rest, _FOR_CHOOSING_WEIGHTS)
@@ -211,6 +242,8 @@ class _Request:
         if not self._is_local:
             # From here on every file comes from one commit.
             self._hub["revision"] = self._find_commit()
+        else:
+            self._require_no_adapter()
         self._config, self._for_constructor = self._read_config(getattr(model_class, "config_class", None))
         if getattr(self._config, "quantization_config", None):
             raise Unsupported(f"{source!r} is quantized, and such models cannot be shared; load it with transformers")
@@ -220,7 +253,7 @@ class _Request:
         """Tells apart the requests whose weights may differ."""
         arguments = {key: value for key, value in self._overrides.items() if key not in _SAME_WEIGHTS}
         arguments |= self._choosing
-        if self._dtype not in (None, self._config.dtype):
+        if self._dtype not in (None, getattr(self._config, _dtype_key())):
             arguments["dtype"] = self._dtype
         if self._branch != "main" and not self._is_local:
             arguments["revision"] = self._branch
@@ -235,7 +268,7 @@ class _Request:
         """What changes when the weights do, found without opening them."""
         if not self._is_local:
             return {"commit": self._hub["revision"]}
-        folder = Path(self._source, self._hub.get("subfolder", ""))
+        folder = self._folder
         patterns = ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index*.json")
         stats = {file.name: file.stat() for pattern in patterns for file in folder.glob(pattern) if file.exists()}
         return {file: f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ino}" for file, stat in stats.items()}
@@ -245,29 +278,54 @@ class _Request:
         arguments = self._hub | self._code | self._layers | self._choosing | self._reading | self._overrides
         if self._given_config is not None:
             arguments["config"] = self._given_config
-        return self._class.from_pretrained(self._source, dtype=self._dtype or "auto", **arguments)
+        if self._is_local and not getattr(self._config, "transformers_weights", None):
+            require_one_save(self._folder, self._choosing.get("variant"), self._choosing.get("use_safetensors"))
+        return self._class.from_pretrained(self._source, **{_dtype_key(): self._dtype or "auto"}, **arguments)
 
     def build(self) -> Any:
         """The model as load() gives it, except for the values of its weights."""
         config = copy.deepcopy(self._config)
         config.name_or_path = self._source
-        arguments = {"dtype": self._dtype or config.dtype} | self._layers | self._for_constructor
+        dtype = self._dtype or getattr(config, _dtype_key())
+        # Only recent versions of transformers do this when they build from a config.
+        for part in (config, *(getattr(config, key) for key in getattr(config, "sub_configs", ()))):
+            if part is not None:
+                setattr(part, _dtype_key(), dtype)
+        arguments = {_dtype_key(): dtype} | self._layers | self._for_constructor
         is_auto = not hasattr(self._class, "_from_config")
         if is_auto:
             model = self._class.from_config(config, **self._code, **arguments)
         else:
             model = self._class._from_config(config, **arguments)
+        if _version() >= (5, 0):
+            _renew_buffers(model)
         if model.can_generate():
             # An Auto class keeps the config's overrides from the generation config, and a model class does not.
             self._set_generation_config(model, self._for_constructor if is_auto else self._overrides)
         return model.eval()
 
     def _find_commit(self) -> str:
-        config_file = cached_file(self._source, "config.json", **self._hub)
+        try:
+            config_file = cached_file(self._source, "config.json", **self._hub)
+        except OSError:
+            self._require_no_adapter()
+            raise
         if config_file is None:
+            self._require_no_adapter()
             raise Unsupported(f"{self._source!r} has no config.json; {_OTHER_WAY}")
         # The hub's cache keeps a commit's files in snapshots/COMMIT/.
         return Path(config_file).parents[len(Path(self._hub.get("subfolder", "")).parts)].name
+
+    def _require_no_adapter(self) -> None:
+        try:
+            found = cached_file(self._source, _ADAPTER_CONFIG, **self._hub)
+        except OSError:
+            return
+        if found is not None:
+            raise Unsupported(
+                f"{self._source!r} holds a PEFT adapter, such as LoRA ({_ADAPTER_CONFIG}), and adapters are not shared; "
+                "load the base model from a folder of its own, and then call PeftModel.from_pretrained(base, adapter)"
+            )
 
     def _read_config(self, config_class: Any) -> tuple[Any, dict[str, Any]]:
         """Returns it with the arguments that it had no use for."""
