@@ -26,6 +26,19 @@ class LentBuffer : public testing::Test {
     desk.broker.publish();
   }
 
+  // Whether a child of `parent` gets a hold, if its ledger lists the buffer as on loan under `hold`.
+  bool child_gets(broker::BufferId buffer, ClientId parent, HoldId hold = shared::kSlots, std::uint32_t loans = 1) {
+    const MappedFile file = MappedFile::zeros(shared::kLedgerBytes);
+    const shared::Ledger ledger(file.data());
+    ledger.grant(hold, 100, shared::kElsewhere | shared::kWatched);
+    ledger.entry(hold + loans).length = buffer;
+    const ClientId child = desk.broker.fork_client(parent, {desk.new_secret(), 1, hold, loans}, ledger, desk.now);
+    desk.broker.publish();
+    const bool got = state.clients.at(child).find_hold(hold) != nullptr;
+    desk.broker.remove_client(child, desk.now);
+    return got;
+  }
+
   static constexpr shared::LinkTerms kTerms{.depth = 2};
   MappedFile memory = MappedFile::zeros(shared::Link::bytes(kTerms));
   Desk desk;
@@ -57,6 +70,16 @@ TEST_F(LentBuffer, KeepsItsVersionWhenABorrowIsSentAgain) {
   ASSERT_NE(first.grants.at(0).hold, 0);
   EXPECT_EQ(ask(), first);
   EXPECT_EQ(cell.version(), version);
+}
+
+TEST_F(LentBuffer, GoesToAChildOfItsReceiverAndToNoOtherThatListsIt) {
+  const broker::BufferId never_lent = desk.ask<wire::Grant>(wire::Allocate{0, 100}).buffer;
+  EXPECT_FALSE(child_gets(never_lent, bob));
+  EXPECT_FALSE(child_gets(never_lent + 1000, bob));
+  EXPECT_FALSE(child_gets(lent.buffer, desk.add_client({.uid = 1001})));
+  EXPECT_FALSE(child_gets(lent.buffer, bob, shared::kSlots + 1000));
+  EXPECT_FALSE(child_gets(lent.buffer, bob, shared::kSlots, shared::kSlots / 2 + 1));
+  EXPECT_TRUE(child_gets(lent.buffer, bob));
 }
 
 }  // namespace

@@ -1,7 +1,15 @@
 """What the protocol has gained since the first release. CONTRIBUTING.md has the steps for adding to it."""
 
+import os
+import signal
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import pytest
+from support import PATIENCE, eventually
+
+import tensord
 
 
 @dataclass
@@ -17,4 +25,35 @@ class Feature:
     fallbacks: Sequence[Callable] = ()
 
 
-FEATURES: list[Feature] = []
+def wait_that_the_daemon_reads_late(client):
+    daemon = client.status()["pid"]
+    os.kill(daemon, signal.SIGSTOP)
+    # Past the timeout, and within the grace.
+    waker = threading.Timer(1, os.kill, (daemon, signal.SIGCONT))
+    waker.start()
+    with pytest.raises(tensord.Timeout):
+        client.get("missing", timeout=0.1)
+    waker.join()
+
+
+def fork_with_a_message_on_loan(client):
+    with client.receiver("frames") as receiver, client.sender("frames") as sender:
+        sender.send(bytes([7]) * 100_000)
+        tensor = receiver.recv().value
+        if (child := os.fork()) == 0:
+            try:
+                client.get("overwritten", PATIENCE)
+                os._exit(int(tensor.numpy().min()))
+            finally:
+                os._exit(1)
+        tensor.close()
+    eventually(lambda: not client.channels())
+    others = [client.zeros(100_000, "uint8") for _ in range(20)]
+    client.put("overwritten", others[0])
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+FEATURES = [
+    Feature("expire", ["Request.expire"], fallbacks=[wait_that_the_daemon_reads_late]),
+    Feature("fork-with-loans", ["Fork.first_loan", "Fork.loans"], fallbacks=[fork_with_a_message_on_loan]),
+]
