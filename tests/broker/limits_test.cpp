@@ -214,7 +214,7 @@ TEST(FullPool, AWaiterIsNotGivenAnOldRefusalOfTheSystem) {
 TEST(FullPool, AWaiterForDescriptorsGetsThoseThatAnotherPoolCachesLater) {
   broker::Settings settings = one_pool(8 * kMiB);
   settings.pools.push_back(settings.pools[0]);
-  settings.descriptors = 5;
+  settings.descriptors = 2 * broker::kDescriptorsPerClient + 1;
   Desk desk(settings);
   const ClientId bob = desk.add_client({.uid = 1002});
   EXPECT_ERROR(out_of_memory, "no descriptors for more than its 2 clients", desk.add_client({}));

@@ -226,9 +226,12 @@ TEST_F(Departures, CallersThatLeaveCostNothingThoughRequestsAndAnswersAreKept) {
     const Receiver rx = own.receiver("c");
     parent.send();
     std::vector<Message> requests(kVisits);
-    for (Message& request : requests) {
-      request = rx.recv(kPatient);
-      if (number_of(request) % 2 == 0) request.reply(numbered(own, number_of(request) + 1));
+    for (int count = 0; count < kVisits; ++count) {
+      // Those of different senders come in any order.
+      Message request = rx.recv(kPatient);
+      const auto number = number_of(request);
+      if (number % 2 == 0) request.reply(numbered(own, number + 1));
+      requests.at(number) = std::move(request);
     }
     parent.receive();
     EXPECT_FALSE(rx.try_recv());

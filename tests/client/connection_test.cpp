@@ -194,6 +194,20 @@ TEST_F(Threads, OneThreadsWaitBlocksNoOthersCall) {
   }
 }
 
+TEST_F(Threads, EachOfManyWaitersGetsItsOwnReplyWhileOthersTimeOut) {
+  constexpr char kWaiters = 48;
+  std::vector<std::jthread> threads;
+  threads.reserve(kWaiters);
+  for (char byte = 0; byte < kWaiters; ++byte) {
+    threads.emplace_back([&, byte] {
+      // Whoever reads for all keeps leaving, and another must take over.
+      EXPECT_ERROR(timeout, "never", client.get("never", {.timeout = Seconds(0.001 * (byte + 1))}));
+      EXPECT_TRUE(is_filled(client.get(cat(int{byte}), {.timeout = kPatient}).tensor(), byte));
+    });
+  }
+  for (char byte = 0; byte < kWaiters; ++byte) client.put(cat(int{byte}), filled(client, 100, byte));
+}
+
 TEST_F(Threads, ShareOneClientUnderPressureWithoutMixingUpBytes) {
   const auto work = [&](char byte) {
     const std::string name = cat(int{byte});

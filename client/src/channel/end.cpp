@@ -188,8 +188,10 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
       return false;
     }
   } catch (const Error& error) {
+    // A bundle that needs more holds than the limit allows would block the channel for ever.
+    const bool refused = in_parcel && error.code() == Code::out_of_memory;
     // In the child of a fork, where a task goes on too, the message is still the parent's.
-    if (left_behind() || (is_passing(error.code()) && !closed_)) throw;
+    if (left_behind() || (is_passing(error.code()) && !refused && !closed_)) throw;
     give_up();
     ++missed_;
     throw;
