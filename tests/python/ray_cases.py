@@ -176,7 +176,7 @@ def test_a_receiver_that_dies_half_way_leaves_nothing(nodes):
 
 
 def test_the_manuals_program(nodes, capsys):
-    (program,) = code_in("docs/ray.md", "python")
+    (program,) = code_in("docs/guides/ray.md", "python")
     exec(program, {"__name__": "__main__"})
     assert "[499500, 499500]\n" in capsys.readouterr().out
     assert all("table" in node.client for node in nodes)

@@ -153,7 +153,7 @@ def test_multiprocessing_hands_over_a_gpu_tensor(client, folder):
 
 @with_cuda
 def test_the_manuals_config(client, folder):
-    (config,) = code_in("docs/cuda.md", "toml")
+    (config,) = code_in("docs/guides/cuda.md", "toml")
     assert "of cuda" in check_config(config, folder)
 
 

@@ -66,7 +66,7 @@ def test_a_program_may_end_while_callbacks_are_due(daemon):
 
 def test_the_manuals_blocks(client, tmp_path):
     names = {"client": client}
-    exec(code_in("docs/memory.md", "python")[0], names)
+    exec(code_in("docs/guides/dma-buf.md", "python")[0], names)
     assert names["frame"].memory == "dma"
-    (config,) = code_in("docs/memory.md", "toml")
+    (config,) = code_in("docs/guides/dma-buf.md", "toml")
     assert "pool camera: 256 MiB of dma" in check_config(config, tmp_path)

@@ -1,12 +1,13 @@
 """Runs every code block of the README and the docs.
 
 A page is one story, with a daemon and a folder of its own. Its Python blocks are one program, and so are its C++
-blocks; the rest follow in order. doc_setups/PAGE.py runs first, and makes what the page takes for granted.
+blocks; the rest follow in order. doc_setups/FOLDER/PAGE.py runs first, and makes what the page takes for granted.
 
 A block that is not run here says so in the line above it: `<!-- not run: REASON -->` or `<!-- run by TEST_FILE -->`.
 One that is not code has the language `text` or `mermaid`.
 """
 
+import ast
 import json
 import os
 import re
@@ -19,7 +20,9 @@ from typing import NamedTuple
 import pytest
 from support import PATIENCE, PROGRAMS, ROOT
 
-PAGES = [str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
+import tensord
+
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 BUILD = Path(os.environ.get("TENSORD_TEST_BUILD", ROOT / "build/release"))
 
 FENCED = re.compile(r"^(?:\s*<!-- (?P<mark>.*) -->\n+)? *```(?P<language>.*)\n(?P<code>(?:.*\n)*?) *```$", re.MULTILINE)
@@ -126,7 +129,7 @@ def test_every_block_runs_or_says_why_not(page, daemon, tmp_path, monkeypatch, r
     monkeypatch.setenv("PATH", str(PROGRAMS), prepend=os.pathsep)
     monkeypatch.setenv("PKG_CONFIG_PATH", f"{prefix}/lib/pkgconfig")
 
-    setup = Path(__file__).parent / "doc_setups" / Path(page).with_suffix(".py").name
+    setup = Path(__file__).parent / "doc_setups" / Path(page.removeprefix("docs/")).with_suffix(".py")
     if code["python"] or setup.exists():
         run_python(setup.read_text() if setup.exists() else "", code["python"])
     if code["c"]:
@@ -147,3 +150,14 @@ def test_every_block_runs_or_says_why_not(page, daemon, tmp_path, monkeypatch, r
 def test_a_block_that_is_neither_run_nor_marked_fails(text):
     with pytest.raises(AssertionError):
         blocks_to_run(text, "page")
+
+
+def test_the_python_reference_lists_every_public_name():
+    public = [f"tensord.{name}" for name in tensord.__all__]
+    # Importing these would import their libraries.
+    for module in ("ray", "torch", "transformers"):
+        source = (ROOT / f"client/python/tensord/{module}.py").read_text()
+        names = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1])
+        public += [f"tensord.{module}.{name}" for name in names]
+    listed = re.findall(r"^::: (.*)", (ROOT / "docs/reference/python.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(public)

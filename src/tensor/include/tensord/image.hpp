@@ -16,7 +16,7 @@ struct Plane {
   bool operator==(const Plane&) const = default;
 };
 
-/// How a tensor's bytes make a picture, in the terms of V4L2, DRM and EGL. docs/memory.md lists the known formats.
+/// How a tensor's bytes make a picture, in the terms of V4L2, DRM and EGL. docs/guides/images.md lists the formats.
 struct Image {
   std::uint32_t fourcc = 0;  ///< A `V4L2_PIX_FMT_*` or a `DRM_FORMAT_*`, or from `parse_fourcc`.
   std::uint32_t width = 0;   ///< In pixels.

@@ -1,3 +1,0 @@
-import tensord
-
-client = tensord.connect()
