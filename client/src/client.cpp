@@ -1,12 +1,12 @@
 // The client's calls that make, publish and fetch values.
 
 #include "base/version.hpp"
-#include "connection/client_state.hpp"
+#include "buffers/placement.hpp"
 #include "connection/time_limit.hpp"
-#include "storage/outgoing.hpp"
-#include "storage/placement.hpp"
-#include "storage/retention.hpp"
-#include "storage/value_codec.hpp"
+#include "session/client_state.hpp"
+#include "values/outgoing.hpp"
+#include "values/retention.hpp"
+#include "values/value_codec.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord {

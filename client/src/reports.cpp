@@ -1,7 +1,7 @@
 // The client's calls that describe the daemon and what it holds.
 
-#include "connection/client_state.hpp"
-#include "storage/value_codec.hpp"
+#include "session/client_state.hpp"
+#include "values/value_codec.hpp"
 #include "wire/failure.hpp"
 #include "wire/limits.hpp"
 

@@ -3,10 +3,10 @@
 
 #include <thread>
 
-#include "storage/dlpack_abi.hpp"
 #include "support/gpu.hpp"
 #include "support/spawn.hpp"
 #include "support/tensors.hpp"
+#include "tensors/dlpack_abi.hpp"
 
 namespace tensord::test {
 namespace {

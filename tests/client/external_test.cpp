@@ -2,8 +2,8 @@
 
 #include <complex>
 
-#include "storage/dlpack_abi.hpp"
 #include "support/tensors.hpp"
+#include "tensors/dlpack_abi.hpp"
 
 namespace tensord::test {
 namespace {

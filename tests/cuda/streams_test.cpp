@@ -3,7 +3,7 @@
 #include <gtest/gtest-spi.h>
 
 #include "cuda/rig.hpp"
-#include "storage/dlpack_abi.hpp"
+#include "tensors/dlpack_abi.hpp"
 
 namespace tensord::test {
 namespace {

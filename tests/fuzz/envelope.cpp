@@ -3,9 +3,9 @@
 
 #include "channel/envelope.hpp"
 
+#include "buffers/local_storage.hpp"
 #include "fuzz/harness.hpp"
-#include "storage/local_storage.hpp"
-#include "storage/value_codec.hpp"
+#include "values/value_codec.hpp"
 #include "wire/codec.hpp"
 
 namespace tensord::fuzz {
@@ -37,8 +37,8 @@ void try_input(std::string_view bytes) {
   for (std::size_t word = 0; word < words; ++word) entry.words[word] = input.number<std::uint64_t>();
   Envelope envelope;
   envelope.read_from(entry);
-  // A parcel's value comes from the daemon.
-  if (!envelope.well_formed() || envelope.has(Envelope::kDeclined) || envelope.has(Envelope::kParcel)) return;
+  // An indirect bundle's value comes from the daemon.
+  if (!envelope.well_formed() || envelope.has(Envelope::kDeclined) || envelope.has(Envelope::kIndirect)) return;
 
   const std::string_view contents = input.bytes();
   std::vector<StorageRef> parts;

@@ -3,7 +3,7 @@
 
 #include "channel/channel_link.hpp"
 #include "channel/fixture.hpp"
-#include "connection/client_state.hpp"
+#include "session/client_state.hpp"
 
 namespace tensord::test {
 namespace {

@@ -10,7 +10,7 @@ from cuda_support import Driver, with_cuda
 from support import PATIENCE, check_config, code_in
 
 import tensord
-from tensord import _parcel
+from tensord import _serialized
 
 ARRAY = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -160,5 +160,5 @@ def test_the_manuals_config(client, folder):
 @with_cuda
 def test_a_gpu_value_is_not_packed_for_another_node(client, folder):
     tensor = client.zeros(2, device="cuda")
-    with pytest.raises(tensord.Unsupported, match="put a copy on the CPU"), _parcel.packed(tensor):
+    with pytest.raises(tensord.Unsupported, match="put a copy on the CPU"), _serialized.packed(tensor):
         pass

@@ -6,8 +6,8 @@
 #include "bindings.hpp"
 #include "buffer_formats.hpp"
 #include "exported_memory.hpp"
-#include "storage/tensor_access.hpp"
 #include "tensor/dtype_table.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "base/fail.hpp"
 #include "base/sizes.hpp"
-#include "connection/fork.hpp"
 #include "connection/time_limit.hpp"
 #include "gil.hpp"
+#include "session/fork.hpp"
 
 namespace tensord::python {
 namespace {

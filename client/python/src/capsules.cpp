@@ -3,9 +3,9 @@
 #include "base/fail.hpp"
 #include "bindings.hpp"
 #include "exported_memory.hpp"
-#include "storage/dlpack_abi.hpp"
-#include "storage/private_view.hpp"
-#include "storage/tensor_access.hpp"
+#include "tensors/dlpack_abi.hpp"
+#include "tensors/private_view.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 namespace {

@@ -4,10 +4,10 @@
 #include "base/text.hpp"
 #include "bindings.hpp"
 #include "channel/end.hpp"
-#include "connection/client_state.hpp"
+#include "session/client_state.hpp"
 #include "shared/link.hpp"
-#include "storage/outgoing.hpp"
-#include "storage/value_codec.hpp"
+#include "values/outgoing.hpp"
+#include "values/value_codec.hpp"
 
 namespace tensord::python {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "attempt.hpp"
 #include "bindings.hpp"
-#include "connection/client_state.hpp"
-#include "storage/outgoing.hpp"
+#include "session/client_state.hpp"
+#include "values/outgoing.hpp"
 
 namespace tensord::python {
 namespace {

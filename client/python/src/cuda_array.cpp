@@ -1,8 +1,8 @@
 // __cuda_array_interface__, version 3.
 
 #include "bindings.hpp"
-#include "storage/streams.hpp"
-#include "storage/tensor_access.hpp"
+#include "devices/streams.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 

@@ -1,8 +1,8 @@
 #include "exported_memory.hpp"
 
 #include "bindings.hpp"
-#include "connection/fork.hpp"
-#include "storage/tensor_access.hpp"
+#include "session/fork.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 

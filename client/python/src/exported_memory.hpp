@@ -5,7 +5,7 @@
 #include <map>
 #include <optional>
 
-#include "storage/storage.hpp"
+#include "buffers/storage.hpp"
 
 namespace tensord::python {
 

@@ -2,7 +2,7 @@
 
 #include "base/fail.hpp"
 #include "bindings.hpp"
-#include "connection/fork.hpp"
+#include "session/fork.hpp"
 
 namespace tensord::python {
 

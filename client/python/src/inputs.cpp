@@ -3,7 +3,7 @@
 #include "base/text.hpp"
 #include "bindings.hpp"
 #include "buffer_formats.hpp"
-#include "storage/tensor_access.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "base/fail.hpp"
 #include "guard.hpp"
-#include "storage/dlpack_abi.hpp"
+#include "tensors/dlpack_abi.hpp"
 
 namespace tensord::python {
 namespace {

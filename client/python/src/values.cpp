@@ -5,8 +5,8 @@
 
 #include "bindings.hpp"
 #include "exported_memory.hpp"
-#include "storage/private_view.hpp"
-#include "storage/tensor_access.hpp"
+#include "tensors/private_view.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 namespace {

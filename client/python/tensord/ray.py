@@ -11,8 +11,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensord._errors import AlreadyExists, Error, InvalidArgument, NotFound, Timeout, Unavailable
-from tensord._parcel import Manifest, packed
 from tensord._pickling import process_client
+from tensord._serialized import Manifest, packed
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
@@ -200,9 +200,9 @@ def _has(name: str) -> bool:
 @_task(_generator_backpressure_num_objects=_CHUNKS_AHEAD)
 def _send(name: str) -> Iterator[tuple[Manifest, int] | list[Any] | None]:
     """Holds one revision throughout. The final None says that its lock held, too."""
-    with packed(process_client().get(name)) as parcel:
-        yield parcel.manifest, sum(len(piece) for _, piece in parcel.pieces)
-        yield from parcel.chunks(_CHUNK_BYTES)
+    with packed(process_client().get(name)) as serialized:
+        yield serialized.manifest, sum(len(piece) for _, piece in serialized.pieces)
+        yield from serialized.chunks(_CHUNK_BYTES)
     yield None
 
 
@@ -226,5 +226,5 @@ def _update(name: str, source: str, digest: bytes, pool: str | None, timeout: fl
 
 
 def _digest_of(value: Any) -> bytes:
-    with packed(value) as parcel:
-        return parcel.digest()
+    with packed(value) as serialized:
+        return serialized.digest()

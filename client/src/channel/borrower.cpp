@@ -4,8 +4,8 @@
 #include <map>
 
 #include "channel/channel_link.hpp"
-#include "connection/session.hpp"
-#include "storage/value_codec.hpp"
+#include "session/session.hpp"
+#include "values/value_codec.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -98,15 +98,15 @@ bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> 
 }
 
 // The loan is not touched before the last request is answered, so that a call which gives up keeps the message.
-bool Borrower::open_parcel(Lock& lock, const Envelope& envelope, Value& value) {
+bool Borrower::open_indirect(Lock& lock, const Envelope& envelope, Value& value) {
   try {
     const Unlocked unlocked(lock);
     Session& session = link_.session();
     Response lent = session.call(wire::Borrow{id_, {envelope.part(0).buffer}});
     const std::vector<wire::Grant>& grants = lent.as<wire::Grants>().grants;
     if (grants.size() != 1 || grants.front().hold == 0) return false;
-    const std::vector<StorageRef> parcel = session.adopt(grants, lent);
-    pool_storage_in(*parcel.front()).mark_left_process();
+    const std::vector<StorageRef> carrier = session.adopt(grants, lent);
+    pool_storage_in(*carrier.front()).mark_left_process();
     Response response = session.call(wire::GetGradient{grants.front().hold});
     if (std::holds_alternative<wire::Done>(response.reply.result)) return false;
     value = receive_value(session, response);
@@ -148,7 +148,7 @@ void Borrower::trade_loans_for_holds(Lock& lock) {
   for (std::uint32_t loan = 0; loan < loans_.size(); ++loan) {
     const std::vector<PoolStorage*>& parts = loans_[loan].parts;
     if (!parts.empty() && std::all_of(parts.begin(), parts.end(), [](PoolStorage* part) { return part->has_hold(); })) {
-      // Those without handles needed the hold only so that the daemon would pin what they have lent on.
+      // Those without handles needed the hold only so that the daemon would take over what they have lent on.
       for (PoolStorage* part : parts) link_.session().give_back_if_unused(*part);
       give_back(loan);
     }
@@ -213,7 +213,7 @@ void Borrower::give_back(std::uint32_t loan) noexcept {
   --kept_;
   const std::uint64_t position = std::exchange(kept.position, 0);
   announce(lane_.loans[loan].give_back(position));
-  if (link_.detached() && return_whatever(lane_.loans[loan])) link_.session().nudge();
+  if (link_.detached() && return_whatever(lane_.loans[loan])) link_.session().signal_release();
 }
 
 void Borrower::return_strays(bool damaged) noexcept {
@@ -224,11 +224,11 @@ void Borrower::return_strays(bool damaged) noexcept {
     if (loan < loans_.size() && loans_[loan].position != 0) continue;
     any = return_whatever(lane_.loans[loan]) || any;
   }
-  if (any) link_.session().nudge();
+  if (any) link_.session().signal_release();
 }
 
 void Borrower::announce(shared::LoanWord was) noexcept {
-  if (was.pinned()) link_.session().nudge();
+  if (was.pinned()) link_.session().signal_release();
   lane_.header->let_go.store(++let_go_);
   link_.ring(shared::kForRoom);
 }

@@ -41,8 +41,8 @@ class Borrower {
   // Makes the storages of a message that was taken, whose loan then ends with them. It makes none if it throws,
   // or if the message names what is not on loan, in which case it returns false.
   [[nodiscard]] bool open(Lock& lock, const Envelope& envelope, std::span<StorageRef> parts);
-  // The same for a parcel, whose value has holds and no need of the loan.
-  [[nodiscard, gnu::noinline]] bool open_parcel(Lock& lock, const Envelope& envelope, Value& value);
+  // The same for an indirect bundle, whose value has holds and no need of the loan.
+  [[nodiscard, gnu::noinline]] bool open_indirect(Lock& lock, const Envelope& envelope, Value& value);
   void discard(const Envelope& envelope) noexcept;
 
   // For the session, about a borrowed storage without handles: when it is still lent on, and when it is done with.

@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include "connection/session.hpp"
+#include "session/session.hpp"
 
 namespace tensord::detail {
 

@@ -2,8 +2,8 @@
 
 #include "base/at_exit.hpp"
 #include "channel/channel_link.hpp"
-#include "connection/fork.hpp"
-#include "connection/session.hpp"
+#include "session/fork.hpp"
+#include "session/session.hpp"
 
 namespace tensord::detail {
 

@@ -4,7 +4,7 @@
 
 #include "base/interrupt.hpp"
 #include "base/text.hpp"
-#include "connection/client_state.hpp"
+#include "session/client_state.hpp"
 #include "wire/limits.hpp"
 
 namespace tensord::detail {
@@ -173,23 +173,23 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
   const Envelope& envelope = taken.envelope;
   Value& value = ChannelAccess::value_of(message);
   TensorState& tensor = TensorAccess::raw(TensorAccess::tensor_of(value));
-  const bool in_parcel = !envelope.plain() && envelope.has(Envelope::kParcel);
+  const bool indirect = !envelope.plain() && envelope.has(Envelope::kIndirect);
   std::vector<StorageRef> parts(envelope.plain() ? 0 : envelope.parts());
   const auto give_up = [&] {
     link.borrower.discard(envelope);
     taken.link = nullptr;
   };
   try {
-    if (in_parcel ? !link.borrower.open_parcel(lock, envelope, value)
-                  : !link.borrower.open(lock, envelope,
-                                        envelope.plain() ? std::span(&tensor.storage, 1) : std::span(parts))) {
+    if (indirect ? !link.borrower.open_indirect(lock, envelope, value)
+                 : !link.borrower.open(lock, envelope,
+                                       envelope.plain() ? std::span(&tensor.storage, 1) : std::span(parts))) {
       give_up();
       cut(lock, link);
       return false;
     }
   } catch (const Error& error) {
     // A bundle that needs more holds than the limit allows would block the channel for ever.
-    const bool refused = in_parcel && error.code() == Code::out_of_memory;
+    const bool refused = indirect && error.code() == Code::out_of_memory;
     // In the child of a fork, where a task goes on too, the message is still the parent's.
     if (left_behind() || (is_passing(error.code()) && !refused && !closed_)) throw;
     give_up();
@@ -203,7 +203,7 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
   try {
     if (envelope.plain()) {
       envelope.unpack_plain(tensor);
-    } else if (!in_parcel) {
+    } else if (!indirect) {
       value = envelope.unpack(parts);
     }
     ChannelAccess::mark_present(message, envelope.sequence());

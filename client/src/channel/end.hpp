@@ -6,10 +6,10 @@
 #include "base/at_exit.hpp"
 #include "channel/channel_link.hpp"
 #include "channel/sleeper.hpp"
-#include "connection/fork.hpp"
-#include "connection/session.hpp"
 #include "connection/time_limit.hpp"
 #include "connection/wakeup.hpp"
+#include "session/fork.hpp"
+#include "session/session.hpp"
 
 namespace tensord::detail {
 

@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "base/fail.hpp"
-#include "storage/pool_storage.hpp"
-#include "storage/value_codec.hpp"
+#include "buffers/pool_storage.hpp"
 #include "tensor/dtype_table.hpp"
+#include "values/value_codec.hpp"
 
 namespace tensord::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "shared/link.hpp"
-#include "storage/tensor_access.hpp"
+#include "tensors/tensor_access.hpp"
 #include "wire/messages.hpp"
 
 // A message as it lies in a link's ring. This header specifies its words, for version 1 of the protocol.
@@ -36,7 +36,7 @@ class Envelope {
     kBundle = 8,
     kIndexInBuffer = 16,  // As in wire::Content.
     kSpilled = 32,
-    kParcel = 64,  // The value has too many parts for a loan, and is attached to the one part as its gradient.
+    kIndirect = 64,  // The value has too many parts for a loan, and is attached to the one part as its gradient.
   };
 
   struct Part {
@@ -48,7 +48,7 @@ class Envelope {
   static bool is_plain(const TensorState& tensor);
   void pack_plain(const TensorState& tensor);
   static bool fits(const wire::Content& content, std::size_t parts);
-  // `flags` may have kSpilled or kParcel.
+  // `flags` may have kSpilled or kIndirect.
   void pack(const wire::Content& content, std::span<const StorageRef> parts, std::uint8_t flags);
   void pack_declined() { words_[1] = head(2, kDeclined); }
 

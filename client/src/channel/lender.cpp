@@ -4,7 +4,7 @@
 
 #include "channel/channel_link.hpp"
 #include "channel/sleeper.hpp"
-#include "connection/session.hpp"
+#include "session/session.hpp"
 
 namespace tensord::detail {
 
@@ -29,10 +29,10 @@ bool Lender::ring_has_room() {
   return room;
 }
 
-bool Lender::can_lend_now(const Cargo& cargo) {
+bool Lender::can_lend_now(const OutgoingMessage& message) {
   const std::uint64_t let_go = lane_.header->let_go.load();
   sweep();
-  const bool room = can_lend(cargo);
+  const bool room = can_lend(message);
   let_go_seen_ = room ? std::nullopt : std::optional(let_go);
   return room;
 }
@@ -45,19 +45,19 @@ void Lender::watch_for_room(Sleeper& sleeper) {
   if (let_go_seen_ != lane_.header->let_go.load()) let_go_seen_.reset();
 }
 
-bool Lender::within_allowances(const Cargo& cargo) const {
+bool Lender::within_allowances(const OutgoingMessage& message) const {
   std::array<std::uint64_t, shared::kMaxPools> bytes = bytes_out_;
-  return std::all_of(cargo.parts().begin(), cargo.parts().end(), [&](const StorageRef& part) {
+  return std::all_of(message.parts().begin(), message.parts().end(), [&](const StorageRef& part) {
     const PoolStorage& storage = pool_storage_in(*part);
     return (bytes[storage.pool()] += storage.size()) <= allowances_[storage.pool()];
   });
 }
 
-bool Lender::make_room(const Cargo& cargo) {
-  if (!lane_.latest) return has_room(cargo);
+bool Lender::make_room(const OutgoingMessage& message) {
+  if (!lane_.latest) return has_room(message);
   while (position_ - passed_ >= lane_.depth) drop_oldest();
-  if (can_lend(cargo)) return true;
-  while (!can_lend_now(cargo)) {
+  if (can_lend(message)) return true;
+  while (!can_lend_now(message)) {
     if (passed_ == position_) return false;
     drop_oldest();
   }
@@ -73,13 +73,13 @@ void Lender::drop_oldest() {
   const std::optional<shared::LoanWord> was = lane_.loans[out->loan].drop(position);
   if (!was) return;
   count_drop();
-  if (was->pinned()) link_.session().nudge();
+  if (was->pinned()) link_.session().signal_release();
   if (out->request) dropped_requests.push_back(out->sequence);
   take_back(*out);
   out_.erase(out);
 }
 
-void Lender::lend(const Cargo& cargo) {
+void Lender::lend(const OutgoingMessage& message) {
   if (free_loans_.empty()) {
     free_loans_.push_back(parts_.size());
     parts_.emplace_back();
@@ -89,7 +89,7 @@ void Lender::lend(const Cargo& cargo) {
   free_loans_.pop_back();
   shared::Loan& loan = lane_.loans[index];
   std::vector<PoolStorage*>& parts = parts_[index];
-  for (const StorageRef& part : cargo.parts()) {
+  for (const StorageRef& part : message.parts()) {
     PoolStorage* storage = as_pool_storage(*part);
     ++storage->loans.out;
     bytes_out_[storage->pool()] += storage->size();
@@ -97,9 +97,9 @@ void Lender::lend(const Cargo& cargo) {
     parts.push_back(storage);
   }
   loan.lend(position_ + 1, parts.size());
-  publish(cargo.envelope, index);
+  publish(message.envelope, index);
   link_.session().newest_loan = &loan;
-  out_.push_back({position_, cargo.envelope.sequence(), index, cargo.envelope.has(Envelope::kRequest)});
+  out_.push_back({position_, message.envelope.sequence(), index, message.envelope.has(Envelope::kRequest)});
 }
 
 void Lender::publish(const Envelope& envelope, std::uint32_t loan) {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "channel/cargo.hpp"
+#include "channel/outgoing_message.hpp"
 #include "shared/ledger.hpp"
 #include "shared/link.hpp"
 
@@ -20,17 +20,19 @@ class Lender {
 
   // What the daemon says of the borrower.
   void set_rights(const wire::LinkRecord& record);
-  [[nodiscard]] bool may_read(const Cargo& cargo) const { return (cargo.pools() & ~readable_) == 0; }
-  [[nodiscard]] bool may_block(const Cargo& cargo) const { return !lane_.latest && (cargo.pools() & ~blocking_) == 0; }
+  [[nodiscard]] bool may_read(const OutgoingMessage& message) const { return (message.pools() & ~readable_) == 0; }
+  [[nodiscard]] bool may_block(const OutgoingMessage& message) const {
+    return !lane_.latest && (message.pools() & ~blocking_) == 0;
+  }
 
   [[nodiscard]] bool ring_has_room();
-  [[nodiscard]] bool has_room(const Cargo& cargo) {
-    return ring_has_room() && (can_lend(cargo) || can_lend_now(cargo));
+  [[nodiscard]] bool has_room(const OutgoingMessage& message) {
+    return ring_has_room() && (can_lend(message) || can_lend_now(message));
   }
   // In a `latest` lane, drops queued messages until there is room, if that can make any.
-  [[nodiscard]] bool make_room(const Cargo& cargo);
-  // Both need room. The borrower's bell has yet to be rung.
-  void lend(const Cargo& cargo);
+  [[nodiscard]] bool make_room(const OutgoingMessage& message);
+  // Both need room. The borrower has yet to be woken.
+  void lend(const OutgoingMessage& message);
   void publish(const Envelope& envelope, std::uint32_t loan);
   // The borrower misses a message.
   void count_drop() { lane_.header->dropped.store(++dropped_, std::memory_order_relaxed); }
@@ -40,7 +42,7 @@ class Lender {
   void sweep() { sweep_up_to(position_); }
   // Looking at the newest loan would take its cache line from a borrower who is just about to return it.
   void sweep_after_lending() { sweep_up_to(position_ - 1); }
-  // The same for all, once the daemon has pinned what is still in use.
+  // The same for all, once the daemon has taken over what is still in use.
   void forget_all();
   [[nodiscard]] bool idle() const { return out_.empty(); }
   // Has the sleeper look out for any change since room was last found lacking.
@@ -58,12 +60,12 @@ class Lender {
     bool relayed = false;
   };
 
-  [[nodiscard]] bool can_lend(const Cargo& cargo) const {
+  [[nodiscard]] bool can_lend(const OutgoingMessage& message) const {
     return out_.size() < lane_.loans.size() && (max_held_ == 0 || out_.size() - relayed_ < max_held_) &&
-           (allowances_.empty() || within_allowances(cargo));
+           (allowances_.empty() || within_allowances(message));
   }
-  [[gnu::noinline]] bool can_lend_now(const Cargo& cargo);
-  [[nodiscard, gnu::noinline]] bool within_allowances(const Cargo& cargo) const;
+  [[gnu::noinline]] bool can_lend_now(const OutgoingMessage& message);
+  [[nodiscard, gnu::noinline]] bool within_allowances(const OutgoingMessage& message) const;
   void drop_oldest();
   void sweep_up_to(std::uint64_t position);
   void take_back(const Out& out);

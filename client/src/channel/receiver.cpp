@@ -2,7 +2,7 @@
 
 #include "base/text.hpp"
 #include "channel/end.hpp"
-#include "connection/client_state.hpp"
+#include "session/client_state.hpp"
 
 namespace tensord {
 namespace detail {
@@ -49,19 +49,19 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
     }
   }
 
-  bool reply(ChannelLink& link, std::uint64_t sequence, Cargo& cargo) {
+  bool reply(ChannelLink& link, std::uint64_t sequence, OutgoingMessage& message) {
     if (closed_ && !left_behind()) return false;
     const Lock lock = enter();
     if (link.closed()) return false;
-    if (!link.lender.may_read(cargo)) {
+    if (!link.lender.may_read(message)) {
       fail(Code::permission_denied, "the caller may not read the pool that the reply lies in; reply from another");
     }
-    if (!link.lender.has_room(cargo)) {
+    if (!link.lender.has_room(message)) {
       fail(Code::out_of_memory, "the caller has no room for the reply: it keeps as much as its quota allows");
     }
-    for (const StorageRef& part : cargo.parts()) session_->freeze_to_lend(pool_storage_in(*part));
-    cargo.envelope.address(sequence, false);
-    link.lender.lend(cargo);
+    for (const StorageRef& part : message.parts()) session_->freeze_to_lend(pool_storage_in(*part));
+    message.envelope.address(sequence, false);
+    link.lender.lend(message);
     announce_reply(link);
     link.lender.sweep_after_lending();
     return true;
@@ -181,9 +181,9 @@ bool Question::answer(const Value& value, const SendOptions& options) {
   if (answered_.exchange(true)) fail(Code::invalid_argument, "the request has been answered already");
   AtExit may_try_again([this] { answered_ = false; });
   const TimeLimit limit(options.placement.timeout);
-  Cargo cargo(end_->session(), value, options);
+  OutgoingMessage message(end_->session(), value, options);
   const auto link = link_.lock();
-  const bool delivered = link && end_->reply(*link, sequence_, cargo);
+  const bool delivered = link && end_->reply(*link, sequence_, message);
   may_try_again.dismiss();
   // A message that is kept must not keep its receiver in the channel.
   end_.reset();

@@ -1,4 +1,4 @@
-#include "connection/client_state.hpp"
+#include "session/client_state.hpp"
 
 namespace tensord {
 

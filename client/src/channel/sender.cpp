@@ -2,7 +2,7 @@
 
 #include "base/text.hpp"
 #include "channel/end.hpp"
-#include "connection/client_state.hpp"
+#include "session/client_state.hpp"
 
 namespace tensord {
 namespace detail {
@@ -28,26 +28,26 @@ class SenderEnd final : public End {
       : End(client, {.channel = std::string(channel), .max_held = options.max_held.value_or(0)}, options.spin),
         min_receivers_(options.min_receivers) {}
 
-  std::uint32_t send(Cargo& cargo, Nanos timeout, Request* request = nullptr) {
+  std::uint32_t send(OutgoingMessage& message, Nanos timeout, Request* request = nullptr) {
     const Call call(*this, timeout);
     Lock lock = enter();
     const bool asks = request != nullptr;
     const auto too_many = [&] { return asks && requests_.size() >= shared::kMaxRequests; };
     const auto ready = [&] {
       collect_answers(lock);
-      return too_many() || can_send(cargo, asks);
+      return too_many() || can_send(message, asks);
     };
-    if (!wait(lock, timeout, shared::kForRoom | (asks ? shared::kForMessage : 0), ready)) fail_to_send(cargo);
+    if (!wait(lock, timeout, shared::kForRoom | (asks ? shared::kForMessage : 0), ready)) fail_to_send(message);
     if (too_many()) {
       fail(Code::out_of_memory, "a sender can wait for at most ", shared::kMaxRequests,
            " answers at once; wait for some, or use another sender");
     }
 
-    for (const StorageRef& part : cargo.parts()) session_->freeze_to_lend(pool_storage_in(*part));
+    for (const StorageRef& part : message.parts()) session_->freeze_to_lend(pool_storage_in(*part));
     const std::uint64_t sequence = sent_++;
-    cargo.envelope.address(sequence, asks);
+    message.envelope.address(sequence, asks);
     std::uint32_t reached = 0;
-    for (const auto& link : links_) reached += offer(*link, cargo, asks) ? 1 : 0;
+    for (const auto& link : links_) reached += offer(*link, message, asks) ? 1 : 0;
     std::atomic_thread_fence(std::memory_order_seq_cst);
     for (const auto& link : links_) link->ring(shared::kForMessage);
 
@@ -113,8 +113,8 @@ class SenderEnd final : public End {
   }
 
  private:
-  static bool reaches(const ChannelLink& link, const Cargo& cargo) {
-    return !link.closed() && link.lender.may_read(cargo);
+  static bool reaches(const ChannelLink& link, const OutgoingMessage& message) {
+    return !link.closed() && link.lender.may_read(message);
   }
   static bool can_ask(const ChannelLink& link, bool asks) {
     return !asks || link.unanswered.size() < shared::kMaxRequests;
@@ -125,24 +125,24 @@ class SenderEnd final : public End {
     return !request.sequence || request.answer.link != nullptr || request.may_answer == 0;
   }
 
-  bool can_send(const Cargo& cargo, bool asks) {
+  bool can_send(const OutgoingMessage& message, bool asks) {
     std::uint32_t receivers = 0;
     for (const auto& link : links_) {
-      if (!reaches(*link, cargo)) continue;
-      if (link->lender.may_block(cargo) && !(can_ask(*link, asks) && link->lender.has_room(cargo))) return false;
+      if (!reaches(*link, message)) continue;
+      if (link->lender.may_block(message) && !(can_ask(*link, asks) && link->lender.has_room(message))) return false;
       ++receivers;
     }
     return receivers >= min_receivers_;
   }
 
-  static bool offer(ChannelLink& link, const Cargo& cargo, bool asks) {
-    if (!reaches(link, cargo)) return false;
-    if (!can_ask(link, asks) || !link.lender.make_room(cargo)) {
+  static bool offer(ChannelLink& link, const OutgoingMessage& message, bool asks) {
+    if (!reaches(link, message)) return false;
+    if (!can_ask(link, asks) || !link.lender.make_room(message)) {
       link.lender.count_drop();
       return false;
     }
-    if (asks) link.unanswered.insert(cargo.envelope.sequence());
-    link.lender.lend(cargo);
+    if (asks) link.unanswered.insert(message.envelope.sequence());
+    link.lender.lend(message);
     return true;
   }
 
@@ -192,9 +192,9 @@ class SenderEnd final : public End {
     return false;
   }
 
-  [[noreturn, gnu::noinline]] void fail_to_send(const Cargo& cargo) const {
+  [[noreturn, gnu::noinline]] void fail_to_send(const OutgoingMessage& message) const {
     const auto receivers =
-        std::count_if(links_.begin(), links_.end(), [&](const auto& link) { return reaches(*link, cargo); });
+        std::count_if(links_.begin(), links_.end(), [&](const auto& link) { return reaches(*link, message); });
     if (receivers < min_receivers_) {
       fail(Code::timeout, "timed out: channel ", quote(join_.channel), " has ", receivers, " of the ", min_receivers_,
            " receivers that min_receivers asks for");
@@ -253,21 +253,21 @@ void Sender::close() noexcept {
 
 // The hot paths are flattened, and what they seldom need is kept out of line.
 [[gnu::flatten]] std::uint32_t Sender::send(const Tensor& tensor) const {
-  detail::Cargo cargo(session_of(end_), tensor);
-  return end_->send(cargo, kNever);
+  detail::OutgoingMessage message(session_of(end_), tensor);
+  return end_->send(message, kNever);
 }
 
 std::uint32_t Sender::send(const Value& value, const SendOptions& options) const {
   const Nanos timeout = from_seconds(options.timeout.count());
-  detail::Cargo cargo(session_of(end_), value, options);
-  return end_->send(cargo, timeout);
+  detail::OutgoingMessage message(session_of(end_), value, options);
+  return end_->send(message, timeout);
 }
 
 PendingAnswer Sender::begin_request(const Value& value, const SendOptions& options) const {
   const Nanos timeout = from_seconds(options.timeout.count());
-  detail::Cargo cargo(session_of(end_), value, options);
+  detail::OutgoingMessage message(session_of(end_), value, options);
   auto request = std::make_shared<detail::Request>(end_);
-  end_->send(cargo, timeout, request.get());
+  end_->send(message, timeout, request.get());
   return detail::ChannelAccess::pending(std::move(request));
 }
 

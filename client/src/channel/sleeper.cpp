@@ -12,7 +12,7 @@
 namespace tensord::detail {
 namespace {
 
-// A peer can clear a bell that it shares, and a daemon that is gone for good rings none.
+// A peer can clear a wake word that it shares, and a daemon that is gone for good wakes nobody.
 constexpr Nanos kLongestSleep = kSecond;
 
 void add_to(const KeptFd& epoll, int descriptor, std::uint32_t events) {
@@ -80,10 +80,10 @@ bool Sleeper::poll(Nanos deadline) {
 }
 
 void Sleeper::sleep_on_futex(Nanos duration) {
-  std::atomic<std::uint32_t>& bell = links_.front()->own_bell().word;
+  std::atomic<std::uint32_t>& wake_word = links_.front()->own_wake_word().word;
   const std::uint32_t asked = reasons_ | shared::kByFutex;
-  const std::uint32_t value = bell.fetch_or(asked) | asked;
-  if (!changed()) shared::futex_wait(bell, value, duration);
+  const std::uint32_t value = wake_word.fetch_or(asked) | asked;
+  if (!changed()) shared::futex_wait(wake_word, value, duration);
 }
 
 void Sleeper::sleep_in_epoll(Nanos duration) {
@@ -123,9 +123,9 @@ bool Sleeper::daemon_is_there() const {
 void Sleeper::interrupt() {
   ++interruptions_;
   if (!uses_futex()) return static_cast<void>(::eventfd_write(interruption_.get(), 1));
-  shared::Bell& bell = links_.front()->own_bell();
-  bell.word.fetch_add(shared::kBellRung);
-  shared::futex_wake_all(bell.word);
+  shared::Bell& wake_word = links_.front()->own_wake_word();
+  wake_word.word.fetch_add(shared::kBellRung);
+  shared::futex_wake_all(wake_word.word);
 }
 
 int Sleeper::descriptor() {
@@ -152,7 +152,7 @@ bool Sleeper::clear_descriptor() {
 }
 
 void Sleeper::arm_descriptor(const ChannelLink& link, std::uint32_t reasons) {
-  link.own_bell().word.fetch_or(reasons | shared::kBySocket);
+  link.own_wake_word().word.fetch_or(reasons | shared::kBySocket);
 }
 
 }  // namespace tensord::detail

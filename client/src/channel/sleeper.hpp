@@ -16,8 +16,8 @@ class ChannelLink;
 // How one end waits for its links and for the daemon: by polling, on a futex, or in epoll. The session's lock guards
 // it, except that one thread at a time may be in wait() without it.
 //
-// With a single link it sleeps on that link's bell, which is the quickest wake-up that the kernel has. Otherwise, and
-// for an event loop, each peer wakes it through their own socket, so that none can keep another's wake-up from it.
+// With a single link it sleeps on that link's wake word, which is the quickest wake-up that the kernel has. Otherwise,
+// and for an event loop, each peer wakes it through their own socket, so that none can keep another's wake-up from it.
 class Sleeper {
  public:
   Sleeper(Nanos spin, Fd daemon_socket);

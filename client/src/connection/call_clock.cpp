@@ -44,9 +44,9 @@ void CallClock::count_attempt(Nanos now, bool to_blame) {
   if (attempts_ == kMostAttempts) fail(Code::unavailable, "the daemon keeps closing the connection; see its log");
 }
 
-void CallClock::note_link(bool has_link, Nanos now, const std::string& path) {
-  without_link_since_ = has_link ? kNever : std::min(without_link_since_, now);
-  if (now >= later_by(without_link_since_, kPatience))
+void CallClock::note_socket(bool has_socket, Nanos now, const std::string& path) {
+  without_socket_since_ = has_socket ? kNever : std::min(without_socket_since_, now);
+  if (now >= later_by(without_socket_since_, kPatience))
     fail(Code::unavailable, "cannot reach the daemon at ", quote(path), " again");
 }
 

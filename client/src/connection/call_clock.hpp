@@ -38,10 +38,10 @@ class CallClock {
   [[nodiscard]] Nanos timeout_left(Nanos now) const;
   // A daemon counts a timeout from when it reads the request. This is when one that has read it late needs telling.
   [[nodiscard]] Nanos time_to_expire() const;
-  // Throws `unavailable` unless it may be sent again. `to_blame` is whether it could be what broke its link.
+  // Throws `unavailable` unless it may be sent again. `to_blame` is whether it could be what broke its socket.
   void count_attempt(Nanos now, bool to_blame);
-  // Throws `unavailable` once there has been no link for long.
-  void note_link(bool has_link, Nanos now, const std::string& path);
+  // Throws `unavailable` once there has been no socket for long.
+  void note_socket(bool has_socket, Nanos now, const std::string& path);
 
  private:
   const Nanos timeout_;
@@ -50,7 +50,7 @@ class CallClock {
   bool excused_ = false;
   unsigned attempts_ = 0;
   Nanos last_attempt_ = 0;
-  Nanos without_link_since_ = kNever;
+  Nanos without_socket_since_ = kNever;
 };
 
 }  // namespace tensord::detail

@@ -14,8 +14,8 @@
 namespace tensord::detail {
 namespace {
 
-// Nothing wakes the call that sleeps on the link when the client is closed while the daemon is silent.
-constexpr Nanos kLongestSleepOnLink = kSecond;
+// Nothing wakes the call that sleeps on the socket when the client is closed while the daemon is silent.
+constexpr Nanos kLongestSleepOnSocket = kSecond;
 
 // Null for a call that never waits.
 std::uint64_t* timeout_of(wire::Call& call) {
@@ -36,7 +36,7 @@ bool shares_buffers(const wire::Call& call) {
 Connection::Connection(Address address, Line::Parts parts, const MappedFile& ledger)
     : mailbox_(shared::Ledger(ledger.data()).header().mailbox),
       line_(std::move(address), std::move(parts)),
-      link_spinner_(line_.address().spin),
+      socket_spinner_(line_.address().spin),
       mailbox_spinner_(line_.address().spin) {}
 
 Response Connection::call(wire::Call call, std::span<const int> descriptors) {
@@ -86,20 +86,20 @@ void Connection::require_open(const PendingCall& pending) const {
 
 // Returns false if something is in the way.
 bool Connection::send(Guard& lock, PendingCall& pending, const std::string& frame, std::span<const int> descriptors) {
-  if (!line_.link()) line_.redial(monotonic_now());
+  if (!line_.socket()) line_.redial(monotonic_now());
   if (line_.has_unsent()) line_.flush();
-  const std::shared_ptr<Link>& link = line_.link();
-  if (!link || link->greeting || line_.has_backlog()) return false;
-  const bool posted = descriptors.empty() && !posting_ && link->settled() &&
+  const std::shared_ptr<DaemonSocket>& socket = line_.socket();
+  if (!socket || socket->greeting || line_.has_backlog()) return false;
+  const bool posted = descriptors.empty() && !posting_ && socket->settled() &&
                       mailbox_.post(std::string_view(frame).substr(wire::kHeaderBytes));
-  if (!posted && !link->try_send(frame, pending.request.id, descriptors)) return false;
-  pending.sent_on = link;
+  if (!posted && !socket->try_send(frame, pending.request.id, descriptors)) return false;
+  pending.sent_on = socket;
   pending.doubts_before = doubts_;
   if (posted) collect_posted(lock, pending);
   return true;
 }
 
-// If the reply is not there soon, it comes on the link.
+// If the reply is not there soon, it comes on the socket.
 void Connection::collect_posted(Guard& lock, PendingCall& pending) {
   std::optional<Response> response;
   {
@@ -118,53 +118,53 @@ void Connection::collect_posted(Guard& lock, PendingCall& pending) {
 // Returns when to look again.
 Nanos Connection::watch_clock(PendingCall& pending, CallClock& clock, bool& told_to_expire) {
   const Nanos now = monotonic_now();
-  const std::shared_ptr<Link>& link = line_.link();
-  clock.note_link(link != nullptr, now, address().path);
+  const std::shared_ptr<DaemonSocket>& socket = line_.socket();
+  clock.note_socket(socket != nullptr, now, address().path);
   std::optional<Nanos> until = clock.look(silence_, now);
   if (!until) {
     fail(Code::unavailable, "the daemon at ", quote(address().path),
          " does not answer; it may be stopped or stuck, which its log and tensorctl doctor can tell");
   }
-  if (silence_.has_asked() && link && !link->greeting && !std::exchange(link->probed, true)) {
+  if (silence_.has_asked() && socket && !socket->greeting && !std::exchange(socket->probed, true)) {
     ++last_id_;
-    link->send(frame_of({.id = last_id_, .call = wire::GetStatus{}}), last_id_);
+    socket->send(frame_of({.id = last_id_, .call = wire::GetStatus{}}), last_id_);
   }
   if (!told_to_expire && now < clock.time_to_expire()) {
     until = std::min(*until, clock.time_to_expire());
   } else if (!told_to_expire && is_sent(pending) && line_.has_feature(wire::kExpire)) {
-    link->send(frame_of({.call = wire::Expire{pending.request.id}}));
+    socket->send(frame_of({.call = wire::Expire{pending.request.id}}));
     told_to_expire = true;
   }
-  return call_context().closed != nullptr ? std::min(*until, now + kLongestSleepOnLink) : *until;
+  return call_context().closed != nullptr ? std::min(*until, now + kLongestSleepOnSocket) : *until;
 }
 
 // One step: it reads, or sleeps until something may have changed.
 void Connection::await(Guard& lock, PendingCall& pending, Nanos until, bool just_sent) {
-  const std::shared_ptr<Link> link = line_.link();
-  if (!link) {
+  const std::shared_ptr<DaemonSocket> socket = line_.socket();
+  if (!socket) {
     const Nanos next = line_.redial(monotonic_now());
-    if (line_.link()) return;
+    if (line_.socket()) return;
     const Unlocked unlocked(lock);
     return nap(time_until(next, monotonic_now()));
   }
-  const bool must_send = !link->greeting && (pending.sent_on != link || link->has_unsent());
+  const bool must_send = !socket->greeting && (pending.sent_on != socket || socket->has_unsent());
   // A task never sleeps as the reader, since its thread may have other things to do when a reply comes.
   const bool is_task = usable_scheduler() != nullptr;
   const bool sleeps_reading = !reading_ && !must_send && !is_task;
-  const bool has_read = !reading_ && read(lock, link, sleeps_reading ? until : 0, just_sent);
+  const bool has_read = !reading_ && read(lock, socket, sleeps_reading ? until : 0, just_sent);
 
   if (!has_read && must_send) {
     hand_over();
-    const int socket = line_.has_backlog() ? -1 : link->socket();
+    const int fd = line_.has_backlog() ? -1 : socket->fd();
     {
       const Unlocked unlocked(lock);
-      await_descriptor(socket, POLLOUT, socket < 0 ? kMillisecond : 5 * kMillisecond);
+      await_descriptor(fd, POLLOUT, fd < 0 ? kMillisecond : 5 * kMillisecond);
     }
     return line_.flush();
   }
   if (!has_read && is_task) {
     hand_over();
-    pending.wakeup.sleep(lock, std::min(until, monotonic_now() + kLongestSleepOnLink), link->socket());
+    pending.wakeup.sleep(lock, std::min(until, monotonic_now() + kLongestSleepOnSocket), socket->fd());
   } else if (!has_read && !sleeps_reading) {
     calls_.follow(lock, pending, until);
   }
@@ -174,45 +174,47 @@ void Connection::await(Guard& lock, PendingCall& pending, Nanos until, bool just
   check_interrupt();
 }
 
-// Returns whether anything has come, or the link has ended.
-bool Connection::read(Guard& lock, const std::shared_ptr<Link>& link, Nanos until, bool just_sent) {
+// Returns whether anything has come, or the socket has ended.
+bool Connection::read(Guard& lock, const std::shared_ptr<DaemonSocket>& socket, Nanos until, bool just_sent) {
   std::vector<Response> responses;
-  Link::Arrival arrival = Link::Arrival::nothing;
-  const auto receive = [&](bool wait) { return (arrival = link->receive(wait, responses)) != Link::Arrival::nothing; };
+  DaemonSocket::Arrival arrival = DaemonSocket::Arrival::nothing;
+  const auto receive = [&](bool wait) {
+    return (arrival = socket->receive(wait, responses)) != DaemonSocket::Arrival::nothing;
+  };
   try {
     reading_ = true;
     const AtExit done([this] { reading_ = false; });
     const Unlocked unlocked(lock);
     if (!just_sent && until != 0) {
-      link->await_reply(
-          std::min(time_until(until, monotonic_now()), is_interruptible() ? kSleepSlice : kLongestSleepOnLink));
+      socket->await_reply(
+          std::min(time_until(until, monotonic_now()), is_interruptible() ? kSleepSlice : kLongestSleepOnSocket));
     }
-    if (!just_sent || !link_spinner_.poll([&] { return receive(false); })) receive(just_sent && until != 0);
+    if (!just_sent || !socket_spinner_.poll([&] { return receive(false); })) receive(just_sent && until != 0);
   } catch (const Error&) {
-    arrival = Link::Arrival::closed;
+    arrival = DaemonSocket::Arrival::closed;
   }
-  for (Response& response : responses) deliver(*link, std::move(response));
-  if (arrival == Link::Arrival::closed && link == line_.link()) line_.drop_link();
-  if (link != line_.link()) calls_.wake_all();
-  return arrival != Link::Arrival::nothing;
+  for (Response& response : responses) deliver(*socket, std::move(response));
+  if (arrival == DaemonSocket::Arrival::closed && socket == line_.socket()) line_.drop_socket();
+  if (socket != line_.socket()) calls_.wake_all();
+  return arrival != DaemonSocket::Arrival::nothing;
 }
 
-void Connection::deliver(Link& link, Response response) {
+void Connection::deliver(DaemonSocket& socket, Response response) {
   wire::Reply& reply = response.reply;
   if (auto* welcome = std::get_if<wire::Welcome>(&reply.result)) {
-    if (&link == line_.link().get()) line_.welcome(std::move(*welcome));
+    if (&socket == line_.socket().get()) line_.welcome(std::move(*welcome));
     refusal_.clear();
     return calls_.wake_all();
   }
-  if (link.greeting && response.failed_with(Code::not_found)) return line_.forgotten_by_daemon();
-  if (link.greeting && !response.failed_with(Code::unavailable)) return calls_.fail_all(response.error());
+  if (socket.greeting && response.failed_with(Code::not_found)) return line_.forgotten_by_daemon();
+  if (socket.greeting && !response.failed_with(Code::unavailable)) return calls_.fail_all(response.error());
   if (reply.id == 0) {
-    link.refused = true;
+    socket.refused = true;
     if (response.failed_with(Code::out_of_memory)) refusal_ = response.error().what();
     return;
   }
-  link.note_reply(reply.id);
-  link.probed = false;
+  socket.note_reply(reply.id);
+  socket.probed = false;
   silence_.end();
   if (PendingCall* pending = calls_.find(reply.id); pending != nullptr && !pending->response) {
     answer(*pending, std::move(response));
@@ -258,9 +260,9 @@ void Connection::finish_sending_later() noexcept {
   });
 }
 
-bool Connection::notify(wire::Call notice) noexcept {
+bool Connection::notify(wire::Call request) noexcept {
   const std::lock_guard lock(mutex_);
-  const bool sent = line_.notify(std::move(notice));
+  const bool sent = line_.notify(std::move(request));
   finish_sending_later();
   return sent;
 }
@@ -270,9 +272,9 @@ bool Connection::send_fork(const wire::Fork& fork, std::span<const int> descript
   return line_.send_fork(fork, descriptors);
 }
 
-void Connection::nudge() noexcept {
+void Connection::signal_release() noexcept {
   const std::lock_guard lock(mutex_);
-  line_.nudge();
+  line_.signal_release();
   finish_sending_later();
 }
 
@@ -294,7 +296,7 @@ bool Connection::found_gone() {
 
 bool Connection::is_silent_for(Nanos duration) const {
   const std::lock_guard lock(mutex_);
-  return later_by(silence_.asked(), duration) <= monotonic_now() && !(line_.link() && line_.link()->has_reply());
+  return later_by(silence_.asked(), duration) <= monotonic_now() && !(line_.socket() && line_.socket()->has_reply());
 }
 
 std::optional<std::vector<wire::Pool>> Connection::take_resumption() {
@@ -307,9 +309,9 @@ std::vector<std::string> Connection::features() const {
   return line_.features();
 }
 
-void Connection::break_link() noexcept {
+void Connection::break_socket() noexcept {
   const std::lock_guard lock(mutex_);
-  line_.drop_link();
+  line_.drop_socket();
   calls_.wake_all();
 }
 
@@ -317,10 +319,10 @@ void Connection::abort_calls() noexcept {
   const std::lock_guard lock(mutex_);
   calls_aborted_ = true;
   calls_.fail_all(Error(Code::closed, "the client was closed"));
-  if (!reading_ || !line_.link()) return;
+  if (!reading_ || !line_.socket()) return;
   // The reply, which nobody waits for, wakes the thread that is reading.
   ++last_id_;
-  line_.link()->send(frame_of({.id = last_id_, .call = wire::GetStatus{}}), last_id_);
+  line_.socket()->send(frame_of({.id = last_id_, .call = wire::GetStatus{}}), last_id_);
 }
 
 void Connection::hang_up() noexcept {

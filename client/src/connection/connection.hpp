@@ -13,7 +13,7 @@
 namespace tensord::detail {
 
 // Calls from any number of threads and tasks, without a thread of its own: one of the waiting callers reads for all.
-// When the link breaks, it connects again and repeats the unanswered calls. Only call() ever waits.
+// When the socket breaks, it connects again and repeats the unanswered calls. Only call() ever waits.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   // The ledger must stay mapped until it has hung up.
@@ -23,20 +23,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // leaves no hold behind. The descriptors go with each attempt, and stay the caller's. See TimeLimit for how long it
   // bears with a silent daemon.
   Response call(wire::Call call, std::span<const int> descriptors = {});
-  // A request without a reply. It goes onto the lifeline, so it is not lost when the link breaks or the daemon is
+  // A request without a reply. It goes onto the lifeline, so it is not lost when the socket breaks or the daemon is
   // killed, and it is handled before any later call. Returns false if the daemon is gone.
-  bool notify(wire::Call notice) noexcept;
+  bool notify(wire::Call request) noexcept;
   // The same for a Fork, which also fails if the lifeline is full.
   bool send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept;
   // Tells the daemon to look at the ledger.
-  [[gnu::noinline]] void nudge() noexcept;
+  [[gnu::noinline]] void signal_release() noexcept;
 
   // Calls in flight throw `closed`.
   void abort_calls() noexcept;
   // Ends the client, and with it all its holds.
   [[gnu::noinline]] void hang_up() noexcept;
   // The next call then resumes.
-  void break_link() noexcept;
+  void break_socket() noexcept;
 
   // Whether the daemon that knew this client is gone, or the program has closed the client's descriptors.
   [[nodiscard]] bool lost() const { return line_.lost(); }
@@ -65,14 +65,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void require_open(const PendingCall& pending) const;
   [[nodiscard]] bool is_sent(const PendingCall& pending) const {
-    return line_.link() && pending.sent_on == line_.link();
+    return line_.socket() && pending.sent_on == line_.socket();
   }
   bool send(Guard& lock, PendingCall& pending, const std::string& frame, std::span<const int> descriptors);
   void collect_posted(Guard& lock, PendingCall& pending);
   Nanos watch_clock(PendingCall& pending, CallClock& clock, bool& told_to_expire);
   void await(Guard& lock, PendingCall& pending, Nanos until, bool just_sent);
-  bool read(Guard& lock, const std::shared_ptr<Link>& link, Nanos until, bool just_sent);
-  void deliver(Link& link, Response response);
+  bool read(Guard& lock, const std::shared_ptr<DaemonSocket>& socket, Nanos until, bool just_sent);
+  void deliver(DaemonSocket& socket, Response response);
   void answer(PendingCall& pending, Response response);
   void end_call(PendingCall& pending) noexcept;
   void hand_over() noexcept;
@@ -86,7 +86,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Line line_;
   PendingCalls calls_;
   Silence silence_;
-  std::string refusal_;  // Why the daemon closed the link, if that was for a limit.
+  std::string refusal_;  // Why the daemon closed the socket, if that was for a limit.
   std::uint64_t last_id_ = 0;
   std::uint64_t doubts_ = 0;
   std::vector<std::uint64_t> received_;
@@ -98,7 +98,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Each spinner belongs to whoever has set the flag before it. That thread never checks for an interrupt: doing so may
   // wait for a language's global lock, whose holder may be waiting to read.
   bool reading_ = false;
-  Spinner link_spinner_;
+  Spinner socket_spinner_;
   bool posting_ = false;
   Spinner mailbox_spinner_;
 };

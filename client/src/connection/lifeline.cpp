@@ -45,25 +45,25 @@ Lifeline::State Lifeline::state() const {
   return ::poll(&hung_up, 1, 0) > 0 ? State::daemon_gone : State::holds;
 }
 
-// One unread nudge does for any number, and more would fill the socket. Looking for one costs a system call.
-void Lifeline::nudge() noexcept {
-  constexpr unsigned kNudgesBetweenLooks = 16;
+// One unread release signal does for any number, and more would fill the socket. Looking for one costs a system call.
+void Lifeline::signal_release() noexcept {
+  constexpr unsigned kSignalsBetweenLooks = 16;
   const int socket = socket_.get();
-  if (nudges_in_a_row_ == kNudgesBetweenLooks) {
+  if (signals_in_a_row_ == kSignalsBetweenLooks) {
     if (unread_bytes(socket) > 0) return;
-    nudges_in_a_row_ = 0;
+    signals_in_a_row_ = 0;
   }
-  nudge_owed_ = !backlog_.empty() || (wire::send_some(socket, "!", {}, false) < 0 && errno == EAGAIN);
-  if (!nudge_owed_) ++nudges_in_a_row_;
+  signal_owed_ = !backlog_.empty() || (wire::send_some(socket, "!", {}, false) < 0 && errno == EAGAIN);
+  if (!signal_owed_) ++signals_in_a_row_;
 }
 
-void Lifeline::add(wire::Call notice) noexcept {
-  const auto* release = std::get_if<wire::Release>(&notice);
+void Lifeline::add(wire::Call request) noexcept {
+  const auto* release = std::get_if<wire::Release>(&request);
   auto* earlier = release != nullptr && !backlog_.empty() ? std::get_if<wire::Release>(&backlog_.back()) : nullptr;
   if (earlier != nullptr && earlier->holds.size() + release->holds.size() <= kHoldsInOneRelease) {
     earlier->holds.insert(earlier->holds.end(), release->holds.begin(), release->holds.end());
   } else {
-    backlog_.push_back(std::move(notice));
+    backlog_.push_back(std::move(request));
     send_backlog();
   }
 }
@@ -75,17 +75,17 @@ bool Lifeline::send_fork(const wire::Fork& fork, std::span<const int> descriptor
 void Lifeline::send_backlog() noexcept {
   if (state() != State::holds) backlog_.clear();
   while (!backlog_.empty() && has_room() && send(backlog_.front())) backlog_.pop_front();
-  if (nudge_owed_) nudge();
+  if (signal_owed_) signal_release();
 }
 
 // A write this short is never split.
-bool Lifeline::send(const wire::Call& notice, std::span<const int> descriptors) {
+bool Lifeline::send(const wire::Call& request, std::span<const int> descriptors) {
   std::string bytes(1, wire::kNoticeMark);
   wire::append_frame(
       wire::Request{
-          .id = ++last_notice_, .descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = notice},
+          .id = ++last_one_way_id_, .descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = request},
       bytes);
-  nudges_in_a_row_ = 0;
+  signals_in_a_row_ = 0;
   return wire::send_some(socket_.get(), bytes, descriptors, false) > 0;
 }
 
@@ -107,7 +107,7 @@ void Lifeline::cut() noexcept {
 void Lifeline::close() noexcept {
   socket_.reset();
   backlog_.clear();
-  nudge_owed_ = false;
+  signal_owed_ = false;
 }
 
 }  // namespace tensord::detail

@@ -28,11 +28,11 @@ class Lifeline {
 
   [[nodiscard]] State state() const;
 
-  void nudge() noexcept;
-  void add(wire::Call notice) noexcept;
+  void signal_release() noexcept;
+  void add(wire::Call request) noexcept;
   // It may overtake the backlog. Returns false if even the room that is kept for forks is full.
   bool send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept;
-  [[nodiscard]] bool has_backlog() const { return !backlog_.empty() || nudge_owed_; }
+  [[nodiscard]] bool has_backlog() const { return !backlog_.empty() || signal_owed_; }
   void send_backlog() noexcept;
 
   // Ends the client.
@@ -41,14 +41,14 @@ class Lifeline {
   void close() noexcept;
 
  private:
-  bool send(const wire::Call& notice, std::span<const int> descriptors = {});
+  bool send(const wire::Call& request, std::span<const int> descriptors = {});
   [[nodiscard]] bool has_room() const;
 
   KeptFd socket_;
   std::deque<wire::Call> backlog_;
-  std::uint64_t last_notice_ = 0;
-  unsigned nudges_in_a_row_ = 0;
-  bool nudge_owed_ = false;
+  std::uint64_t last_one_way_id_ = 0;
+  unsigned signals_in_a_row_ = 0;
+  bool signal_owed_ = false;
 };
 
 }  // namespace tensord::detail

@@ -10,10 +10,10 @@ Line::Line(Address address, Parts parts)
     : address_(std::move(address)),
       lifeline_(std::move(parts.lifeline)),
       presence_(std::move(parts.presence)),
-      link_(std::move(parts.link)),
+      socket_(std::move(parts.socket)),
       features_(std::move(parts.features)),
-      lost_(link_ == nullptr),
-      gone_(link_ == nullptr) {}
+      lost_(socket_ == nullptr),
+      gone_(socket_ == nullptr) {}
 
 bool Line::has_feature(std::string_view name) const { return std::ranges::find(features_, name) != features_.end(); }
 
@@ -23,11 +23,11 @@ Nanos Line::redial(Nanos now) {
   next_dial_ = now + dial_pause_;
   look_at_lifeline();
   if (gone_) return now;
-  if (Fd socket = wire::connect_at_once(address_.path)) {
-    link_ = std::make_shared<Link>(std::move(socket));
-    link_->greeting = true;
-    link_->send(hello_frame(address_.secret, true));
-    link_->put_lifeline_first();
+  if (Fd connected = wire::connect_at_once(address_.path)) {
+    socket_ = std::make_shared<DaemonSocket>(std::move(connected));
+    socket_->greeting = true;
+    socket_->send(hello_frame(address_.secret, true));
+    socket_->put_lifeline_first();
   } else if (lost() && wire::nobody_listens(errno)) {
     // Without a lifeline, nothing else would tell.
     gone_ = true;
@@ -36,7 +36,7 @@ Nanos Line::redial(Nanos now) {
 }
 
 void Line::welcome(wire::Welcome welcome) {
-  link_->greeting = false;
+  socket_->greeting = false;
   dial_pause_ = 0;
   features_ = std::move(welcome.features);
   resumed_pools_ = std::move(welcome.pools);
@@ -44,8 +44,8 @@ void Line::welcome(wire::Welcome welcome) {
 }
 
 // Other threads may be using it, so its descriptor is closed only when those are done.
-void Line::drop_link() {
-  if (link_) std::exchange(link_, nullptr)->shut_down();
+void Line::drop_socket() {
+  if (socket_) std::exchange(socket_, nullptr)->shut_down();
 }
 
 std::optional<std::vector<wire::Pool>> Line::take_resumption() {
@@ -53,19 +53,19 @@ std::optional<std::vector<wire::Pool>> Line::take_resumption() {
   return std::move(resumed_pools_);
 }
 
-bool Line::notify(wire::Call notice) noexcept {
+bool Line::notify(wire::Call request) noexcept {
   look_at_lifeline();
   if (gone_) return false;
   if (lost()) {
-    Link* link = link_for_notice();
-    // Of the notices, only a Leave has a reply on a link, and then needs an id. Nobody waits for this one.
-    if (link != nullptr) link->send(frame_of({.id = UINT64_MAX - 1, .call = std::move(notice)}));
-    return link != nullptr;
+    DaemonSocket* socket = socket_for_one_way();
+    // Of the one-way requests, only a Leave has a reply on a socket, and then needs an id. Nobody waits for this one.
+    if (socket != nullptr) socket->send(frame_of({.id = UINT64_MAX - 1, .call = std::move(request)}));
+    return socket != nullptr;
   }
   // On the lifeline, a Cancel may overtake its request, so it follows it too.
-  if (link_ && std::holds_alternative<wire::Cancel>(notice)) link_->send(frame_of({.call = notice}));
-  lifeline_.add(std::move(notice));
-  if (link_) link_->put_lifeline_first();
+  if (socket_ && std::holds_alternative<wire::Cancel>(request)) socket_->send(frame_of({.call = request}));
+  lifeline_.add(std::move(request));
+  if (socket_) socket_->put_lifeline_first();
   return true;
 }
 
@@ -73,28 +73,28 @@ bool Line::send_fork(const wire::Fork& fork, std::span<const int> descriptors) n
   look_at_lifeline();
   if (gone_) return false;
   if (lost()) {
-    Link* link = link_for_notice();
+    DaemonSocket* socket = socket_for_one_way();
     const wire::Request request{.descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = fork};
-    return link != nullptr && link->try_send(frame_of(request), 0, descriptors);
+    return socket != nullptr && socket->try_send(frame_of(request), 0, descriptors);
   }
-  if (link_) link_->put_lifeline_first();
+  if (socket_) socket_->put_lifeline_first();
   return lifeline_.send_fork(fork, descriptors);
 }
 
-Link* Line::link_for_notice() noexcept {
+DaemonSocket* Line::socket_for_one_way() noexcept {
   try {
-    if (link_ && !link_->is_connected()) drop_link();
+    if (socket_ && !socket_->is_connected()) drop_socket();
     next_dial_ = 0;
-    if (!link_) redial(monotonic_now());
+    if (!socket_) redial(monotonic_now());
   } catch (const Error&) {
     return nullptr;
   }
-  return link_.get();
+  return socket_.get();
 }
 
 void Line::flush() noexcept {
   if (lifeline_.has_backlog()) lifeline_.send_backlog();
-  if (link_) link_->flush();
+  if (socket_) socket_->flush();
 }
 
 void Line::look_at_lifeline() {
@@ -107,13 +107,13 @@ void Line::cut() noexcept {
   // First, or the daemon would have to look for it again.
   presence_ = {};
   lifeline_.cut();
-  drop_link();
+  drop_socket();
   gone_ = true;
 }
 
 MappedFile Line::abandon() noexcept {
   lifeline_.close();
-  if (link_) std::exchange(link_, nullptr)->close();
+  if (socket_) std::exchange(socket_, nullptr)->close();
   forgotten_by_daemon();
   return std::move(presence_);
 }

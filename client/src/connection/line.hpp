@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
+#include "connection/daemon_socket.hpp"
 #include "connection/lifeline.hpp"
-#include "connection/link.hpp"
 
 namespace tensord::detail {
 
@@ -15,15 +15,15 @@ struct Address {
   Nanos spin = 0;
 };
 
-// A client's way to its daemon: the lifeline, and one link after another. It never blocks. The connection's lock guards
-// all but what is atomic.
+// A client's way to its daemon: the lifeline, and one socket after another. It never blocks. The connection's lock
+// guards all but what is atomic.
 class Line {
  public:
-  // What a new client has made. Without a link, the daemon counts as gone.
+  // What a new client has made. Without a socket, the daemon counts as gone.
   struct Parts {
     KeptFd lifeline;
     MappedFile presence;
-    std::shared_ptr<Link> link;
+    std::shared_ptr<DaemonSocket> socket;
     std::vector<std::string> features;
   };
 
@@ -31,26 +31,26 @@ class Line {
 
   [[nodiscard]] const Address& address() const { return address_; }
   // Null while it is broken.
-  [[nodiscard]] const std::shared_ptr<Link>& link() const { return link_; }
+  [[nodiscard]] const std::shared_ptr<DaemonSocket>& socket() const { return socket_; }
   [[nodiscard]] const std::vector<std::string>& features() const { return features_; }
   [[nodiscard]] bool has_feature(std::string_view name) const;
 
-  // One attempt at a new link, unless it is too early for that. Returns when the next may be made.
+  // One attempt at a new socket, unless it is too early for that. Returns when the next may be made.
   Nanos redial(Nanos now);
   // These are the answers to its Hello.
   void welcome(wire::Welcome welcome);
   void forgotten_by_daemon() { gone_ = lost_ = true; }
-  void drop_link();
+  void drop_socket();
   [[nodiscard]] bool has_resumed() const { return resumed_.load(std::memory_order_acquire); }
   std::optional<std::vector<wire::Pool>> take_resumption();
 
   // Requests without a reply. Each is handled before any later call, and returns false if it never will be.
-  bool notify(wire::Call notice) noexcept;
+  bool notify(wire::Call request) noexcept;
   bool send_fork(const wire::Fork& fork, std::span<const int> descriptors) noexcept;
-  void nudge() noexcept { lifeline_.nudge(); }
+  void signal_release() noexcept { lifeline_.signal_release(); }
   // No call may be sent meanwhile.
   [[nodiscard]] bool has_backlog() const { return lifeline_.has_backlog(); }
-  [[nodiscard]] bool has_unsent() const { return has_backlog() || (link_ && link_->has_unsent()); }
+  [[nodiscard]] bool has_unsent() const { return has_backlog() || (socket_ && socket_->has_unsent()); }
   void flush() noexcept;
 
   // The daemon that knew this client no longer does.
@@ -67,13 +67,13 @@ class Line {
 
  private:
   // For a client without a lifeline. Null if there is no way to the daemon.
-  Link* link_for_notice() noexcept;
+  DaemonSocket* socket_for_one_way() noexcept;
 
   const Address address_;
   Lifeline lifeline_;
   // After the lifeline, so that it goes first.
   MappedFile presence_;
-  std::shared_ptr<Link> link_;
+  std::shared_ptr<DaemonSocket> socket_;
   std::vector<std::string> features_;
   std::vector<wire::Pool> resumed_pools_;
   std::atomic<bool> resumed_ = false;

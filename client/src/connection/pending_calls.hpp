@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "connection/link.hpp"
+#include "connection/daemon_socket.hpp"
 #include "connection/wakeup.hpp"
 
 namespace tensord::detail {
@@ -12,8 +12,8 @@ namespace tensord::detail {
 // A call that has no reply yet.
 struct PendingCall {
   wire::Request request;
-  // The link that it was last given to, if any.
-  std::shared_ptr<Link> sent_on;
+  // The socket that it was last given to, if any.
+  std::shared_ptr<DaemonSocket> sent_on;
   // One of these ends it.
   std::optional<Response> response;
   std::optional<Error> failure;
@@ -46,7 +46,7 @@ class PendingCalls {
     wake_all();
   }
 
-  // For a thread, while another reads the link.
+  // For a thread, while another reads the socket.
   template <class Lock>
   void follow(Lock& lock, PendingCall& call, Nanos deadline) {
     followers_[call.request.id] = &call;

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "storage/gpu_copy.hpp"
+#include "devices/gpu_copy.hpp"
 
 namespace tensord {
 

@@ -1,0 +1,75 @@
+#include "buffers/mappings.hpp"
+
+#include "base/sizes.hpp"
+
+namespace tensord::detail {
+namespace {
+
+// Well below vm.max_map_count.
+constexpr std::size_t kMostUnused = 4096;
+// Well below the usual ulimit -n: a DMA-BUF's mapping keeps its descriptor.
+constexpr std::size_t kMostUnusedDmaBufs = 128;
+constexpr std::uint64_t kWindowBytes = 256 * kKiB;
+constexpr std::uint32_t kWindowCells = kWindowBytes / sizeof(shared::ControlCell);
+
+std::uint64_t key_of(std::uint64_t segment, bool writable) { return segment << 1 | (writable ? 1 : 0); }
+
+}  // namespace
+
+void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool) {
+  if (attachment.segment == 0) {
+    ControlTable& table =
+        control_tables_.try_emplace(attachment.pool, ControlTable{.writable = attachment.writable}).first->second;
+    if (table.file.get() < 0) table.file = KeptFd(std::move(descriptor));
+    return;
+  }
+  if (find(attachment.segment, attachment.writable)) return;
+  const auto kind = static_cast<Memory>(pool.memory);
+  if (kind == Memory::dma) ++dma_bufs_since_counted_;
+  memory::cuda::Gpu* gpu = kind == Memory::cuda ? &open_gpu(memory::cuda::find_gpu(pool.device)) : nullptr;
+  auto mapping = gpu != nullptr ? gpu->map(std::move(descriptor), attachment.size, attachment.writable)
+                                : memory::mapper_for(kind)(std::move(descriptor), attachment.size, attachment.writable);
+  segments_[key_of(attachment.segment, attachment.writable)] = std::make_shared<MappedSegment>(
+      std::move(mapping), attachment.size, attachment.shm_name, attachment.writable, gpu);
+}
+
+std::shared_ptr<const MappedSegment> Mappings::find(std::uint64_t segment, bool writable) const {
+  const auto found = segments_.find(key_of(segment, writable));
+  return found == segments_.end() ? nullptr : found->second;
+}
+
+void Mappings::forget(std::uint64_t segment) {
+  for (const bool writable : {false, true}) segments_.erase(key_of(segment, writable));
+}
+
+void Mappings::forget_unused() {
+  std::erase_if(segments_, [](const auto& entry) { return entry.second.use_count() == 1; });
+  in_use_when_counted_ = segments_.size();
+  dma_bufs_since_counted_ = 0;
+}
+
+void Mappings::limit_unused() {
+  if (segments_.size() > in_use_when_counted_ + kMostUnused || dma_bufs_since_counted_ > kMostUnusedDmaBufs)
+    forget_unused();
+}
+
+// It is done for each grant, since the program may have closed the descriptor by the time that the cell is needed.
+bool Mappings::map_cell(std::uint32_t pool, std::uint32_t index) {
+  const auto found = control_tables_.find(pool);
+  if (found == control_tables_.end()) return false;
+  ControlTable& table = found->second;
+  const std::uint32_t window = index / kWindowCells;
+  if (table.windows.contains(window)) return true;
+  const int file = table.file.get();
+  if (file < 0) return false;
+  table.windows.emplace(window, MappedFile(file, window * kWindowBytes, kWindowBytes,
+                                           table.writable ? MappedFile::Access::write : MappedFile::Access::read));
+  return true;
+}
+
+shared::ControlCell& Mappings::cell(std::uint32_t pool, std::uint32_t index) {
+  const MappedFile& window = control_tables_.at(pool).windows.at(index / kWindowCells);
+  return reinterpret_cast<shared::ControlCell*>(window.data())[index % kWindowCells];
+}
+
+}  // namespace tensord::detail

@@ -1,0 +1,111 @@
+#include "channel/outgoing_message.hpp"
+
+#include <algorithm>
+
+#include "base/at_exit.hpp"
+#include "buffers/placement.hpp"
+#include "connection/time_limit.hpp"
+#include "session/session.hpp"
+
+namespace tensord::detail {
+namespace {
+
+// Whether no other process can write it, so that the daemon need not be asked.
+bool can_freeze_alone(const PoolStorage& storage) {
+  return storage.frozen() || (storage.writable() && !storage.session().may_be_held_elsewhere(storage));
+}
+
+// Returns the parts that others can still write, in which case it has frozen nothing.
+std::vector<std::uint32_t> freeze_through_daemon(Session& session, std::span<const StorageRef> parts, bool all) {
+  wire::Freeze request;
+  std::vector<std::uint32_t> asked;
+  for (std::uint32_t index = 0; index < parts.size(); ++index) {
+    PoolStorage& part = pool_storage_in(*parts[index]);
+    if (!all && can_freeze_alone(part)) continue;
+    part.mark_left_process();
+    request.holds.push_back(part.require_hold());
+    asked.push_back(index);
+  }
+  if (asked.empty()) return {};
+  bool done = false;
+  AtExit freeze([&] {
+    for (const std::uint32_t index : asked) pool_storage_in(*parts[index]).freeze(done);
+  });
+  Response response = session.call(std::move(request));
+  done = std::holds_alternative<wire::Done>(response.reply.result);
+  if (done) return {};
+  freeze.dismiss();
+  std::vector<std::uint32_t> contested = std::move(response.as<wire::WritableElsewhere>().parts);
+  for (std::uint32_t& part : contested) part = asked.at(part);
+  return contested;
+}
+
+}  // namespace
+
+OutgoingMessage::OutgoingMessage(Session& session, const Tensor& tensor) {
+  if (!take_as_it_is(session, tensor)) prepare(session, tensor, {});
+}
+
+OutgoingMessage::OutgoingMessage(Session& session, const Value& value, const SendOptions& options) {
+  const Placement& placement = options.placement;
+  const bool simple = !value.is_bundle() && options.meta.empty() && placement.pool.empty() && !placement.memory &&
+                      placement.device.empty();
+  if (!simple || !take_as_it_is(session, TensorAccess::tensor_of(value))) prepare(session, value, options);
+}
+
+// The hot path, which needs no heap.
+bool OutgoingMessage::take_as_it_is(Session& session, const Tensor& tensor) {
+  const TensorState& state = state_of(tensor);
+  PoolStorage* storage = as_pool_storage(*state.storage);
+  if (storage == nullptr || &storage->session() != &session || !can_freeze_alone(*storage) ||
+      !Envelope::is_plain(state)) {
+    return false;
+  }
+  storage->wait_for_device();
+  envelope.pack_plain(state);
+  parts_ = {&state.storage, 1};
+  pools_ = std::uint64_t{1} << storage->pool();
+  return true;
+}
+
+void OutgoingMessage::prepare(Session& session, const Value& value, const SendOptions& options) {
+  const TimeLimit limit(options.timeout);
+  outgoing_ = std::make_unique<Outgoing>(session, value, wire::Annotations{.meta = options.meta}, options.placement);
+  wire::Content content;
+  bool indirect = false;
+  while (true) {
+    content = outgoing_->gather();
+    // One part is kept for a description that does not fit into the ring.
+    indirect = outgoing_->parts().size() >= shared::kMaxLoanParts;
+    const std::vector<std::uint32_t> contested = freeze_through_daemon(session, outgoing_->parts(), indirect);
+    if (contested.empty()) break;
+    outgoing_->replace_by_copies(contested);
+  }
+
+  const TensorState* single = outgoing_->single();
+  if (indirect) {
+    make_indirect(session, std::move(content));
+  } else if (single != nullptr && options.meta.empty() && Envelope::is_plain(*single)) {
+    envelope.pack_plain(*single);
+  } else if (Envelope::fits(content, outgoing_->parts().size())) {
+    envelope.pack(content, outgoing_->parts(), 0);
+  } else {
+    outgoing_->add_part(content.index + content.annotations);
+    envelope.pack(content, outgoing_->parts(), Envelope::kSpilled);
+  }
+  parts_ = carrier_ ? std::span(&carrier_, 1) : outgoing_->parts();
+  for (const auto parts : {parts_, outgoing_->parts()}) {
+    for (const StorageRef& part : parts) pools_ |= std::uint64_t{1} << pool_storage_in(*part).pool();
+  }
+}
+
+void OutgoingMessage::make_indirect(Session& session, wire::Content content) {
+  const wire::Value value = outgoing_->with_holds(std::move(content));
+  carrier_ = outgoing_->allocate_beside(1);
+  PoolStorage& carrier = pool_storage_in(*carrier_);
+  carrier.mark_left_process();
+  session.ask<wire::Done>(wire::SetGradient{carrier.hold(), 0, value});
+  envelope.pack({}, {&carrier_, 1}, Envelope::kIndirect);
+}
+
+}  // namespace tensord::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <tensord/channel.hpp>
+
+#include "channel/envelope.hpp"
+#include "values/outgoing.hpp"
+
+namespace tensord::detail {
+
+// A value made ready to be lent: in the session's pools, with no other writer and no device's work pending. The value
+// must outlive it.
+class OutgoingMessage {
+ public:
+  OutgoingMessage(Session& session, const Tensor& tensor);
+  OutgoingMessage(Session& session, const Value& value, const SendOptions& options);
+  OutgoingMessage(const OutgoingMessage&) = delete;
+  OutgoingMessage& operator=(const OutgoingMessage&) = delete;
+
+  [[nodiscard]] std::span<const StorageRef> parts() const { return parts_; }
+  // A bit for each pool that it lies in.
+  [[nodiscard]] std::uint64_t pools() const { return pools_; }
+
+  Envelope envelope;
+
+ private:
+  bool take_as_it_is(Session& session, const Tensor& tensor);
+  [[gnu::noinline]] void prepare(Session& session, const Value& value, const SendOptions& options);
+  void make_indirect(Session& session, wire::Content content);
+
+  std::span<const StorageRef> parts_;
+  std::uint64_t pools_ = 0;
+  std::unique_ptr<Outgoing> outgoing_;
+  StorageRef carrier_;
+};
+
+}  // namespace tensord::detail
