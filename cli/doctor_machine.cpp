@@ -53,7 +53,7 @@ Finding check_heaps() {
 Finding check_gpus() {
   std::string list;
   try {
-    for (const memory::cuda::GpuInfo& gpu : memory::cuda::visible_gpus()) {
+    for (const memory::DeviceInfo& gpu : memory::cuda::visible_gpus()) {
       list += cat(list.empty() ? "" : ", ", "cuda:", gpu.ordinal, " (", format_bytes(gpu.bytes), ")");
       static_cast<void>(memory::cuda_provider(gpu));
     }

@@ -13,9 +13,9 @@ void place_on_gpu(PoolSettings& settings) {
   const auto& [device, capacity, quota] = settings.gpu;
   broker::PoolConfig& pool = settings.pool;
   try {
-    const memory::cuda::GpuInfo& gpu = device.starts_with("cuda:")
-                                           ? memory::cuda::find_gpu(std::stoi(device.substr(device.find(':') + 1)))
-                                           : memory::cuda::find_gpu(device);
+    const memory::DeviceInfo& gpu = device.starts_with("cuda:")
+                                        ? memory::cuda::find_gpu(std::stoi(device.substr(device.find(':') + 1)))
+                                        : memory::cuda::find_gpu(device);
     pool.device = gpu.uuid;
     pool.capacity = parse_size(capacity, gpu.bytes);
     if (!quota.empty()) pool.quota = parse_size(quota, pool.capacity);
@@ -27,13 +27,13 @@ void place_on_gpu(PoolSettings& settings) {
 }  // namespace
 
 void add_gpu_pools(std::vector<PoolSettings>& pools) {
-  std::vector<memory::cuda::GpuInfo> gpus;
+  std::vector<memory::DeviceInfo> gpus;
   try {
     gpus = memory::cuda::visible_gpus();
   } catch (const Error& error) {
     return log::debug(cat("no GPU pools: ", error.what()));
   }
-  for (const memory::cuda::GpuInfo& gpu : gpus) {
+  for (const memory::DeviceInfo& gpu : gpus) {
     try {
       memory::cuda_provider(gpu);
       pools.push_back(

@@ -5,12 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "base/fd.hpp"
 #include "base/time.hpp"
 
 // The client's side of a kind of memory.
 namespace tensord::memory {
+
+class Device;
 
 // The end of the work that a device had queued on a buffer at some moment.
 class Fence {
@@ -29,6 +32,8 @@ class Mapping {
   virtual ~Mapping() = default;
 
   [[nodiscard]] virtual std::byte* data() const = 0;
+  // Null if the CPU can address it.
+  [[nodiscard]] virtual Device* device() const { return nullptr; }
 
   // Whether a device reads or writes it behind the CPU's back. If not, the calls below do nothing and are skipped.
   [[nodiscard]] virtual bool shared_with_device() const { return false; }
@@ -41,11 +46,23 @@ class Mapping {
   [[nodiscard]] virtual std::unique_ptr<Fence> fence() noexcept { return nullptr; }
 };
 
-using Mapper = std::unique_ptr<Mapping> (*)(Fd segment, std::uint64_t size, bool writable);
+struct SegmentFacts {
+  std::uint64_t size = 0;
+  bool writable = false;
+  std::string_view device;  // The UUID that its pool names, if any.
+};
 
-// Throws `unsupported` for a kind that this build cannot map.
-Mapper mapper_for(Memory memory);
-// For tests, which stand a device in for a kind of memory. Call it before the first client connects.
-void install_mapper(Memory memory, Mapper mapper);
+// All that the client knows of a kind of memory. Each kind has one, which is a constant; mappers.hpp lists them.
+class Mapper {
+ public:
+  [[nodiscard]] virtual std::unique_ptr<Mapping> map(Fd segment, const SegmentFacts& facts) const = 0;
+  // Whether each mapping keeps its segment's descriptor open.
+  [[nodiscard]] virtual bool keeps_descriptors() const { return false; }
+  // What a daemon needs to have such a pool, for the error when it has none. Empty if there is nothing to say.
+  [[nodiscard]] virtual std::string_view requirement() const { return {}; }
+
+ protected:
+  ~Mapper() = default;
+};
 
 }  // namespace tensord::memory

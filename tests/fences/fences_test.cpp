@@ -3,6 +3,7 @@
 #include <atomic>
 #include <thread>
 
+#include "memory/mappers.hpp"
 #include "memory/shm/shm_mapper.hpp"
 #include "support/tensors.hpp"
 
@@ -39,24 +40,32 @@ class DeviceMapping final : public memory::Mapping {
   [[nodiscard]] std::byte* data() const override { return host_->data(); }
   [[nodiscard]] bool shared_with_device() const override { return true; }
   void begin_access(bool write) override {
-    if (device->refuses_access) fail(Code::system, "the device is gone");
-    device->accesses += write ? "(write" : "(read";
+    if (test::device->refuses_access) fail(Code::system, "the device is gone");
+    test::device->accesses += write ? "(write" : "(read";
   }
-  void end_access(bool write) noexcept override { device->accesses += write ? " written)" : " read)"; }
+  void end_access(bool write) noexcept override { test::device->accesses += write ? " written)" : " read)"; }
   std::unique_ptr<memory::Fence> fence() noexcept override {
-    return device->busy ? std::make_unique<DeviceFence>() : nullptr;
+    return test::device->busy ? std::make_unique<DeviceFence>() : nullptr;
   }
 
  private:
   std::unique_ptr<Mapping> host_;
 };
 
+class SharedWithDevice final : public memory::Mapper {
+ public:
+  [[nodiscard]] std::unique_ptr<memory::Mapping> map(Fd segment, const memory::SegmentFacts& facts) const override {
+    return std::make_unique<DeviceMapping>(memory::shm_mapper().map(std::move(segment), facts));
+  }
+};
+
 class Fences : public testing::Test {
  protected:
   Fences() {
     device = &state;
-    memory::install_mapper(Memory::shm, [](Fd segment, std::uint64_t size, bool writable) {
-      return std::unique_ptr<memory::Mapping>(new DeviceMapping(memory::map_shm(std::move(segment), size, writable)));
+    memory::install_mapper(Memory::shm, []() -> const memory::Mapper& {
+      static constexpr SharedWithDevice kMapper;
+      return kMapper;
     });
     client = daemon.connect();
   }

@@ -88,7 +88,7 @@ nb::handle numpy_dtype(DType dtype) {
 
 const char* why_no_buffer(const Tensor& tensor, int flags) {
   if (!tensor) return "the tensor is closed";
-  if (tensor.memory() == Memory::cuda) return "the tensor is on a GPU; use to('cpu')";
+  if (detail::is_on_device(tensor)) return "the tensor is on a GPU; use to('cpu')";
   if (buffer_format(tensor.dtype()) == nullptr)
     return "the buffer protocol has no code for this dtype; use numpy(), torch() or tobytes()";
   if ((flags & PyBUF_WRITABLE) != 0 && !tensor.writable()) return "the tensor is read-only";
@@ -102,7 +102,7 @@ nb::object to_numpy(const Tensor& tensor, bool writable) {
   static nb::handle ndarray;
   if (!ndarray.is_valid()) ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
 
-  if (tensor.memory() == Memory::cuda)
+  if (detail::is_on_device(tensor))
     fail(Code::unsupported, "NumPy cannot show a tensor on ", tensor.device(), "; use to('cpu').numpy(), or torch()");
   const Layout& layout = detail::state_of(tensor).layout;
   const nb::handle dtype = numpy_dtype(layout.dtype());

@@ -92,16 +92,16 @@ nb::object export_dlpack(const Tensor& whole, nb::handle stream, nb::handle max_
   if (!stays && !device.equal(nb::make_tuple(dlpack::kCpu, 0)))
     throw nb::buffer_error(
         cat("the tensor is on ", tensor.device(), ", and is exported only there or to the CPU").c_str());
-  const bool on_gpu = stays && own.device_type == dlpack::kCuda;
+  const bool on_device = stays && own.device_type != dlpack::kCpu;
   const bool ordered = stream.is_none() || !stream.equal(nb::int_(-1));
-  if (!on_gpu && !stream.is_none() && ordered) throw nb::buffer_error("host memory takes no stream");
+  if (!on_device && !stream.is_none() && ordered) throw nb::buffer_error("host memory takes no stream");
   if (stream.equal(nb::int_(0))) throw nb::buffer_error("DLPack has no stream 0; the default stream is 1");
   const bool versioned = !max_version.is_none() && nb::cast<int>(max_version[0]) >= 1;
   const bool must_copy = !copy.is_none() && nb::cast<bool>(nb::bool_(copy));
   const bool may_copy = copy.is_none();
   if (!stays && !may_copy && !must_copy) throw nb::buffer_error("a GPU tensor reaches the CPU only as a copy");
   try {
-    if (on_gpu) {
+    if (on_device) {
       const Tensor exported = without_gil([&, source = tensor, consumer = ordered ? stream_argument(stream) : nullptr] {
         Tensor result = must_copy ? source.clone() : source;
         if (ordered) result.use_on(consumer);

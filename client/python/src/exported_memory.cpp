@@ -14,7 +14,7 @@ ExportedMemory::ByAddress& ExportedMemory::all() {
 
 ExportedMemory::ExportedMemory(const Tensor& tensor) {
   detail::Storage& storage = *detail::state_of(tensor).storage;
-  if (!storage.writable() || !storage.in_pool() || storage.gpu() != nullptr) return;
+  if (!storage.writable() || !storage.in_pool() || storage.device() != nullptr) return;
   const detail::ForkExclusion lock;
   entry_ = all().emplace(reinterpret_cast<std::uintptr_t>(storage.data()), &storage);
 }

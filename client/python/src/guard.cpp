@@ -1,15 +1,16 @@
 #include "guard.hpp"
 
 #include "base/fail.hpp"
+#include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 
 nb::object PyGuard::enter() {
   if (!tensor_) fail(Code::closed, "a guard can be entered once; call read() or write() again");
   const Tensor tensor = std::move(tensor_);
-  on_gpu_ = tensor.memory() == Memory::cuda;
+  on_device_ = detail::is_on_device(tensor);
   // Made first: if NumPy lacks the dtype, no write has begun and the version stays.
-  nb::object array = on_gpu_ ? nb::cast(PyTensor{tensor}) : to_numpy(tensor, exclusive_);
+  nb::object array = on_device_ ? nb::cast(PyTensor{tensor}) : to_numpy(tensor, exclusive_);
   if (exclusive_) {
     torn_ = writing_.emplace(without_gil([&] { return tensor.write(timeout_); })).torn();
     return array;
@@ -34,7 +35,7 @@ void PyGuard::exit(bool failing) {
     reading.reset();
   };
   // On a GPU it waits for the tensor's streams.
-  on_gpu_ ? without_gil(leave) : leave();
+  on_device_ ? without_gil(leave) : leave();
 }
 
 void bind_guard(nb::module_& module) {

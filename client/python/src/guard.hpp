@@ -19,7 +19,7 @@ class PyGuard {
   bool exclusive_;
   bool allow_torn_;
   Seconds timeout_;
-  bool on_gpu_ = false;
+  bool on_device_ = false;
   bool torn_ = false;
   std::optional<ReadGuard> reading_;
   std::optional<WriteGuard> writing_;

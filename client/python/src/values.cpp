@@ -51,7 +51,7 @@ Tensor without_negative_strides(const Tensor& tensor) {
   if (std::none_of(strides.begin(), strides.end(), [](std::int64_t stride) { return stride < 0; })) return tensor;
   if (tensor.is_contiguous()) return tensor.view(tensor.shape());
   if (tensor.writable()) fail(Code::unsupported, "torch has no negative strides; clone() the tensor first");
-  return tensor.memory() == Memory::cuda ? tensor.clone() : tensor.clone({.memory = Memory::mem});
+  return detail::is_on_device(tensor) ? tensor.clone() : tensor.clone({.memory = Memory::mem});
 }
 
 // Floats of 8 bits, and pairs of those of 4, go as uint8, because older versions of torch take no other through DLPack.
@@ -70,7 +70,7 @@ nb::list torch_capsules(const nb::iterable& objects, const nb::callable& stream_
   for (const nb::handle object : objects)
     tensors.push_back(without_negative_strides(nb::cast<const PyTensor&>(object).tensor));
   for (const Tensor& tensor : tensors) {
-    if (tensor.memory() == Memory::cuda) tensor.use_on(stream_argument(stream_on(tensor.device())));
+    if (detail::is_on_device(tensor)) tensor.use_on(stream_argument(stream_on(tensor.device())));
   }
   const std::vector<Tensor> safe = without_gil([&] { return detail::private_views(tensors, true); });
   nb::list capsules;

@@ -33,10 +33,10 @@ StorageRef LocalStorage::on_heap(std::uint64_t length, bool zeroed, std::weak_pt
 }
 
 StorageRef LocalStorage::external(std::byte* data, std::uint64_t length, bool writable, std::function<void()> deleter,
-                                  memory::cuda::Gpu* gpu) {
+                                  memory::Device* device) {
   auto* storage = new LocalStorage(data, length, writable);
   storage->deleter_ = std::move(deleter);
-  storage->gpu_ = gpu;
+  storage->device_ = device;
   return StorageRef::adopt(storage);
 }
 

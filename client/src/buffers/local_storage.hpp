@@ -14,7 +14,7 @@ class LocalStorage final : public Storage {
   // `origin` is the client through which it reaches a pool, if it ever needs one.
   static StorageRef on_heap(std::uint64_t length, bool zeroed, std::weak_ptr<ClientState> origin = {});
   static StorageRef external(std::byte* data, std::uint64_t length, bool writable, std::function<void()> deleter,
-                             memory::cuda::Gpu* gpu = nullptr);
+                             memory::Device* device = nullptr);
 
   [[nodiscard]] bool is_external() const { return heap_ == nullptr; }
   [[nodiscard]] const std::weak_ptr<ClientState>& origin() const { return origin_; }

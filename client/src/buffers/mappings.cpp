@@ -1,14 +1,15 @@
 #include "buffers/mappings.hpp"
 
 #include "base/sizes.hpp"
+#include "memory/mappers.hpp"
 
 namespace tensord::detail {
 namespace {
 
 // Well below vm.max_map_count.
 constexpr std::size_t kMostUnused = 4096;
-// Well below the usual ulimit -n: a DMA-BUF's mapping keeps its descriptor.
-constexpr std::size_t kMostUnusedDmaBufs = 128;
+// Well below the usual ulimit -n: some kinds of mapping keep their descriptor.
+constexpr std::size_t kMostUnusedDescriptors = 128;
 constexpr std::uint64_t kWindowBytes = 256 * kKiB;
 constexpr std::uint32_t kWindowCells = kWindowBytes / sizeof(shared::ControlCell);
 
@@ -24,13 +25,12 @@ void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire
     return;
   }
   if (find(attachment.segment, attachment.writable)) return;
-  const auto kind = static_cast<Memory>(pool.memory);
-  if (kind == Memory::dma) ++dma_bufs_since_counted_;
-  memory::cuda::Gpu* gpu = kind == Memory::cuda ? &open_gpu(memory::cuda::find_gpu(pool.device)) : nullptr;
-  auto mapping = gpu != nullptr ? gpu->map(std::move(descriptor), attachment.size, attachment.writable)
-                                : memory::mapper_for(kind)(std::move(descriptor), attachment.size, attachment.writable);
+  const memory::Mapper& mapper = memory::mapper_for(static_cast<Memory>(pool.memory));
+  if (mapper.keeps_descriptors()) ++descriptors_since_counted_;
+  auto mapping = mapper.map(std::move(descriptor), {attachment.size, attachment.writable, pool.device});
+  memory::Device* device = mapping->device();
   segments_[key_of(attachment.segment, attachment.writable)] = std::make_shared<MappedSegment>(
-      std::move(mapping), attachment.size, attachment.shm_name, attachment.writable, gpu);
+      std::move(mapping), attachment.size, attachment.shm_name, attachment.writable, device);
 }
 
 std::shared_ptr<const MappedSegment> Mappings::find(std::uint64_t segment, bool writable) const {
@@ -45,11 +45,11 @@ void Mappings::forget(std::uint64_t segment) {
 void Mappings::forget_unused() {
   std::erase_if(segments_, [](const auto& entry) { return entry.second.use_count() == 1; });
   in_use_when_counted_ = segments_.size();
-  dma_bufs_since_counted_ = 0;
+  descriptors_since_counted_ = 0;
 }
 
 void Mappings::limit_unused() {
-  if (segments_.size() > in_use_when_counted_ + kMostUnused || dma_bufs_since_counted_ > kMostUnusedDmaBufs)
+  if (segments_.size() > in_use_when_counted_ + kMostUnused || descriptors_since_counted_ > kMostUnusedDescriptors)
     forget_unused();
 }
 

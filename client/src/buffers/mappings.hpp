@@ -7,7 +7,7 @@
 
 #include "base/kept_fd.hpp"
 #include "base/mapped_file.hpp"
-#include "memory/cuda/gpu.hpp"
+#include "memory/device.hpp"
 #include "shared/control.hpp"
 #include "wire/messages.hpp"
 
@@ -18,9 +18,9 @@ struct MappedSegment {
   std::uint64_t size = 0;
   std::string shm_name;
   bool writable = false;
-  memory::cuda::Gpu* gpu = nullptr;
+  memory::Device* device = nullptr;
   // Set by Tensor::pin(). It goes before the mapping does.
-  mutable std::unique_ptr<memory::cuda::PageLock> page_lock;
+  mutable std::unique_ptr<memory::PageLock> page_lock;
   mutable std::atomic<bool> page_locked = false;
 };
 
@@ -53,7 +53,7 @@ class Mappings {
 
   std::unordered_map<std::uint64_t, std::shared_ptr<const MappedSegment>> segments_;
   std::size_t in_use_when_counted_ = 0;
-  std::size_t dma_bufs_since_counted_ = 0;
+  std::size_t descriptors_since_counted_ = 0;
   std::map<std::uint32_t, ControlTable> control_tables_;
 };
 

@@ -6,8 +6,9 @@
 #include "base/text.hpp"
 #include "buffers/local_storage.hpp"
 #include "connection/time_limit.hpp"
-#include "devices/gpu_copy.hpp"
-#include "devices/gpu_placement.hpp"
+#include "devices/device_choice.hpp"
+#include "devices/device_copy.hpp"
+#include "memory/mappers.hpp"
 #include "session/client_state.hpp"
 #include "tensors/tensor_access.hpp"
 #include "wire/failure.hpp"
@@ -17,20 +18,12 @@ namespace {
 
 Memory memory_of(const wire::Pool& pool) { return static_cast<Memory>(pool.memory); }
 
-bool names_gpu(const std::string& device) {
-  if (device.empty() || device == "cpu") return false;
-  const bool numbered = device.starts_with("cuda:") && device.size() > 5 &&
-                        device.find_first_not_of("0123456789", 5) == std::string::npos;
-  if (device != "cuda" && !numbered)
-    fail(Code::invalid_argument, "unknown device ", quote(device), "; use cpu or cuda:N");
-  return true;
-}
-
 // The kind that the memory and the device ask for between them, if any.
 std::optional<Memory> kind_asked(const Placement& placement) {
-  const bool gpu = names_gpu(placement.device);
-  if (gpu && placement.memory.value_or(Memory::auto_) == Memory::auto_) return Memory::cuda;
-  if (placement.memory && !placement.device.empty() && gpu != (placement.memory == Memory::cuda)) {
+  if (placement.device.empty()) return placement.memory;
+  const memory::DeviceMapper* named = kind_of_device(placement.device);
+  if (named != nullptr && placement.memory.value_or(Memory::auto_) == Memory::auto_) return named->memory();
+  if (placement.memory && named != memory::devices_for(*placement.memory)) {
     fail(Code::invalid_argument, "device ", placement.device, " has no ", to_string(*placement.memory),
          " memory; give only one of the two");
   }
@@ -40,12 +33,13 @@ std::optional<Memory> kind_asked(const Placement& placement) {
 bool suits(Memory memory, const Placement& placement) {
   const std::optional<Memory> kind = kind_asked(placement);
   if (kind.value_or(Memory::auto_) != Memory::auto_) return memory == kind;
-  return memory != Memory::cuda || (!kind && placement.device.empty());
+  return (!kind && placement.device.empty()) || memory::devices_for(memory) == nullptr;
 }
 
 bool suits(const Storage& storage, const Placement& placement) {
-  if (storage.gpu() == nullptr) return suits(storage.memory(), placement);
-  return suits(Memory::cuda, placement) && allows_gpu(placement, storage.gpu()->info().uuid);
+  const memory::Device* device = storage.device();
+  if (device == nullptr) return suits(storage.memory(), placement);
+  return suits(device->kind().memory(), placement) && allows_device(placement, device->info().uuid);
 }
 
 std::uint32_t named_pool(const Session& session, const Placement& placement) {
@@ -57,7 +51,7 @@ std::uint32_t named_pool(const Session& session, const Placement& placement) {
     fail(Code::invalid_argument, "pool ", quote(pool->name), " has ", to_string(memory_of(*pool)),
          " memory, not what was asked for");
   }
-  if (!allows_gpu(placement, pool->device)) {
+  if (!allows_device(placement, pool->device)) {
     fail(Code::invalid_argument, "pool ", quote(pool->name), " is on ", printable(pool->device), ", which is not ",
          placement.device, " in this process; give only one of the two");
   }
@@ -71,9 +65,9 @@ std::uint32_t pool_of_kind(const Session& session, Memory memory) {
   const auto pool =
       std::find_if(pools.begin(), pools.end(), [&](const wire::Pool& any) { return memory_of(any) == memory; });
   if (pool == pools.end()) {
+    const std::string_view needs = memory::mapper_for(memory).requirement();
     fail(Code::unsupported, "the daemon has no pool of ", to_string(memory), " memory",
-         memory == Memory::dma ? ", which needs a device in /dev/dma_heap or /dev/udmabuf that it may open" : "",
-         "; tensorctl pools lists what it has");
+         needs.empty() ? "" : ", which needs ", needs, "; tensorctl pools lists what it has");
   }
   return pool - pools.begin();
 }
@@ -82,9 +76,9 @@ StorageRef allocate_in(Session& session, std::uint32_t pool, Seconds timeout, St
                        Fill fill) {
   bool zeroed = false;
   StorageRef storage = session.allocate(pool, length, from_seconds(timeout.count()), &zeroed);
-  if (storage->gpu() != nullptr) {
+  if (storage->device() != nullptr) {
     set_own_stream(*storage, stream);
-    if (fill == Fill::zeros) zero_on_gpu(*storage);
+    if (fill == Fill::zeros) zero_on_device(*storage);
   } else if (fill == Fill::zeros && !zeroed) {
     const CpuAccess access(*storage, true);
     std::memset(storage->data(), 0, length);
@@ -147,8 +141,9 @@ StorageRef allocate_shared(Session& session, const Placement& placement, std::ui
     }
   }
   const Memory memory = !kind || kind == Memory::auto_ ? Memory::shm : *kind;
+  const memory::DeviceMapper* devices = kind ? memory::devices_for(memory) : nullptr;
   const std::uint32_t pool =
-      memory == Memory::cuda ? gpu_pool(session.pools(), placement) : pool_of_kind(session, memory);
+      devices != nullptr ? device_pool(*devices, session.pools(), placement) : pool_of_kind(session, memory);
   return allocate_in(session, pool, placement.timeout, placement.stream, length, fill);
 }
 
@@ -189,7 +184,7 @@ bool satisfies(Storage& storage, const Placement& placement) {
 Placement near(Storage& source, Placement placement) {
   if (placement.memory == Memory::auto_ || !placement.pool.empty() || !suits(source, placement)) return placement;
   const PoolStorage* pooled = as_pool_storage(source);
-  if (source.gpu() != nullptr &&
+  if (source.device() != nullptr &&
       (pooled == nullptr || pooled->session().gone() || !pooled->session().pools()[pooled->pool()].writable))
     return on_device_of(source, std::move(placement));
   if (pooled != nullptr && !pooled->session().gone()) {
@@ -205,7 +200,7 @@ Tensor copy_of(const Tensor& source, const Home& home, const Placement& placemen
   const TensorState& from = state_of(source);
   TensorState to{.layout = from.image ? from.layout.at_offset(0) : Layout(from.layout.dtype(), from.layout.shape()),
                  .image = from.image};
-  to.storage = allocate(home, from.storage->gpu() != nullptr ? on_device_of(*from.storage, placement) : placement,
+  to.storage = allocate(home, from.storage->device() != nullptr ? on_device_of(*from.storage, placement) : placement,
                         to.image ? padded_size(to.image, to.layout) : to.layout.nbytes(), Fill::anything);
   copy_elements(to, from, placement.stream);
   return make_tensor(std::move(to));

@@ -17,11 +17,11 @@ PoolStorage::PoolStorage(std::shared_ptr<Session> session, const wire::Grant& gr
       grant_(grant),
       hold_(grant.hold) {
   if (segment_->mapping->shared_with_device()) device_mapping_ = segment_->mapping.get();
-  gpu_ = segment_->gpu;
+  device_ = segment_->device;
 }
 
 shared::HoldId PoolStorage::require_hold() {
-  if (gpu_ != nullptr) require_usable_driver();
+  if (device_ != nullptr) require_usable_driver(*this);
   if (!has_hold()) session_->obtain_hold(*this);
   return hold();
 }
@@ -29,7 +29,7 @@ shared::HoldId PoolStorage::require_hold() {
 Response PoolStorage::reopen() const { return session_->reopen(*this); }
 
 void PoolStorage::wait_for_fence() {
-  if (gpu_ != nullptr) require_usable_driver();
+  if (device_ != nullptr) require_usable_driver(*this);
   // A frozen buffer's streams only read it, and this process's own hold covers them.
   if (has_streams() && !frozen()) wait_for_streams(*this);
   if (device_mapping_ == nullptr) return;

@@ -10,10 +10,6 @@
 #include "memory/mapper.hpp"
 #include "shared/control.hpp"
 
-namespace tensord::memory::cuda {
-class Gpu;
-}
-
 namespace tensord::detail {
 
 struct StreamList;
@@ -40,10 +36,10 @@ class Storage {
   // The mapping, if the CPU must take turns on it with a device.
   [[nodiscard]] memory::Mapping* device_mapping() const { return device_mapping_; }
 
-  // Null for host memory. External GPU memory has one too, although memory() is `mem`.
-  [[nodiscard]] memory::cuda::Gpu* gpu() const { return gpu_; }
-  // Whether a CUDA stream may have work on it. The rest of this group is for streams.cpp and for its release.
-  [[nodiscard]] bool has_streams() const { return gpu_ != nullptr || stream_list() != nullptr; }
+  // Null for host memory. External memory of a device has one too, although memory() is `mem`.
+  [[nodiscard]] memory::Device* device() const { return device_; }
+  // Whether a device's stream may have work on it. The rest of this group is for streams.cpp and for its release.
+  [[nodiscard]] bool has_streams() const { return device_ != nullptr || stream_list() != nullptr; }
   [[nodiscard]] StreamList* stream_list() const { return streams_.load(std::memory_order_acquire); }
   StreamList& ensure_stream_list();
   void delete_stream_list() noexcept;
@@ -85,7 +81,7 @@ class Storage {
   std::byte* data_;
   std::uint64_t length_;
   memory::Mapping* device_mapping_ = nullptr;
-  memory::cuda::Gpu* gpu_ = nullptr;
+  memory::Device* device_ = nullptr;
   std::atomic<StreamList*> streams_ = nullptr;
   std::atomic<shared::ControlCell*> cell_ = nullptr;
   std::atomic<std::uint32_t> handles_ = 1;

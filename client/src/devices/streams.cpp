@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "memory/mappers.hpp"
 #include "tensors/tensor_access.hpp"
 
 namespace tensord::detail {
@@ -28,23 +29,33 @@ class BothFences final : public memory::Fence {
   std::unique_ptr<Fence> other_;
 };
 
-std::vector<GpuStream> streams_of(const Storage& storage) {
+std::vector<DeviceStream> streams_of(const Storage& storage) {
   if (StreamList* list = storage.stream_list()) {
     const std::lock_guard lock(list->mutex);
     return list->streams;
   }
-  return storage.gpu() != nullptr ? std::vector{GpuStream{storage.gpu()}} : std::vector<GpuStream>();
+  return storage.device() != nullptr ? std::vector{DeviceStream{storage.device()}} : std::vector<DeviceStream>();
+}
+
+const memory::DeviceMapper& kind_serving(const Storage& storage) {
+  return storage.device() != nullptr ? storage.device()->kind() : memory::host_device_kind();
 }
 
 }  // namespace
 
-void require_usable_driver() { memory::cuda::visible_gpus(); }
+void require_usable_driver(const Storage& storage) { std::ignore = kind_serving(storage).visible(); }
+
+Device& device_for_host_memory(Stream stream) {
+  const memory::DeviceMapper& kind = memory::host_device_kind();
+  const memory::DeviceInfo* info = kind.device_of(stream);
+  return kind.open(info != nullptr ? *info : kind.find(0));
+}
 
 StreamList& Storage::ensure_stream_list() {
   StreamList* list = streams_.load(std::memory_order_acquire);
   if (list != nullptr) return *list;
   auto made = std::make_unique<StreamList>();
-  if (gpu_ != nullptr) made->streams.push_back({gpu_});
+  if (device_ != nullptr) made->streams.push_back({device_});
   return streams_.compare_exchange_strong(list, made.get()) ? *made.release() : *list;
 }
 
@@ -52,9 +63,9 @@ void Storage::delete_stream_list() noexcept { delete streams_.exchange(nullptr);
 
 std::unique_ptr<memory::Fence> Storage::stream_fence() const noexcept {
   // The parent's work is covered by the parent's hold.
-  if (memory::cuda::inherited()) return nullptr;
+  if (kind_serving(*this).inherited()) return nullptr;
   std::unique_ptr<memory::Fence> all;
-  for (const auto& [gpu, stream] : streams_of(*this)) all = both(std::move(all), gpu->fence(stream));
+  for (const auto& [device, stream] : streams_of(*this)) all = both(std::move(all), device->fence(stream));
   return all;
 }
 
@@ -65,52 +76,48 @@ std::unique_ptr<memory::Fence> both(std::unique_ptr<memory::Fence> one, std::uni
 
 void set_own_stream(Storage& storage, Stream stream) {
   if (stream == nullptr) return;
-  storage.gpu()->require_own(stream);
+  storage.device()->require_own(stream);
   storage.ensure_stream_list().streams.front().stream = stream;
 }
 
 Stream own_stream(const Storage& storage) {
-  require_usable_driver();
+  require_usable_driver(storage);
   return streams_of(storage).front().stream;
 }
 
 void use_on(Storage& storage, Stream stream) {
-  require_usable_driver();
-  Gpu* gpu = storage.gpu();
-  if (gpu == nullptr) {
-    const memory::cuda::GpuInfo* info = memory::cuda::gpu_of_stream(stream);
-    gpu = &open_gpu(info != nullptr ? *info : memory::cuda::find_gpu(0));
-  }
-  gpu->require_own(stream);
+  require_usable_driver(storage);
+  Device* device = storage.device() != nullptr ? storage.device() : &device_for_host_memory(stream);
+  device->require_own(stream);
   // A frozen buffer was complete when it was published.
   if (!(storage.in_pool() && storage.frozen())) {
-    for (const GpuStream& other : streams_of(storage)) {
-      if (other.gpu == gpu) gpu->order(other.stream, stream);
+    for (const DeviceStream& other : streams_of(storage)) {
+      if (other.device == device) device->order(other.stream, stream);
     }
   }
   StreamList& list = storage.ensure_stream_list();
   const std::lock_guard lock(list.mutex);
-  if (std::ranges::count(list.streams, GpuStream{gpu, stream}) == 0) list.streams.push_back({gpu, stream});
+  if (std::ranges::count(list.streams, DeviceStream{device, stream}) == 0) list.streams.push_back({device, stream});
 }
 
 void wait_for_streams(const Storage& storage) {
-  if (storage.gpu() != nullptr) require_usable_driver();
+  if (storage.device() != nullptr) require_usable_driver(storage);
   if (const auto fence = storage.stream_fence()) fence->wait();
 }
 
-StreamAccess::StreamAccess(const Storage& storage, Stream stream) : gpu_(*storage.gpu()), stream_(stream) {
-  gpu_.require_running(stream);
+StreamAccess::StreamAccess(const Storage& storage, Stream stream) : device_(*storage.device()), stream_(stream) {
+  device_.require_running(stream);
   others_ = streams_of(storage);
-  for (const GpuStream& other : others_) gpu_.order(other.stream, stream);
+  for (const DeviceStream& other : others_) device_.order(other.stream, stream);
 }
 
 StreamAccess::~StreamAccess() {
   try {
-    for (const GpuStream& other : others_) gpu_.order(stream_, other.stream);
+    for (const DeviceStream& other : others_) device_.order(stream_, other.stream);
   } catch (const Error&) {
-    // A capture has begun on one of them meanwhile, or CUDA has failed and the buffer's own fence will say so.
+    // A capture has begun on one of them meanwhile, or the driver has failed and the buffer's own fence will say so.
     try {
-      if (const auto fence = gpu_.fence(stream_)) fence->wait();
+      if (const auto fence = device_.fence(stream_)) fence->wait();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     }
   }

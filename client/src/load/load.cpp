@@ -11,6 +11,7 @@
 #include "devices/streams.hpp"
 #include "formats/checkpoint.hpp"
 #include "load/making.hpp"
+#include "memory/mappers.hpp"
 #include "session/client_state.hpp"
 #include "values/outgoing.hpp"
 #include "values/retention.hpp"
@@ -89,25 +90,28 @@ Meta meta_that_fits(const Meta& meta) {
 
 void read_into(const detail::Storage& buffer, const formats::Checkpoint& checkpoint,
                const formats::Checkpoint::Progress& progress) {
-  detail::Gpu* gpu = buffer.gpu();
-  if (gpu == nullptr) {
+  detail::Device* device = buffer.device();
+  if (device == nullptr) {
     const detail::CpuAccess access(buffer, true);
     return checkpoint.read_into(buffer.data(), progress);
   }
-  static_assert(formats::Checkpoint::kLongestPiece <= detail::Gpu::kStagingBytes);
+  static_assert(formats::Checkpoint::kLongestPiece <= detail::Device::kStagingBytes);
   const detail::Stream stream = own_stream(buffer);
-  gpu->require_running(stream);
+  device->require_running(stream);
   checkpoint.read_in_pieces(
-      [&](ByteRange range, const auto& fill) { gpu->upload(buffer.data() + range.begin, range.size(), fill, stream); },
+      [&](ByteRange range, const auto& fill) {
+        device->upload(buffer.data() + range.begin, range.size(), fill, stream);
+      },
       progress);
 }
 
 // The device of a value that is not on the one that is asked for, or nothing.
 std::string other_device(const Value& value, const Placement& placement) {
-  if (placement.device.empty() && placement.memory != Memory::cuda) return "";
+  if (placement.device.empty() && !(placement.memory && memory::devices_for(*placement.memory) != nullptr)) return "";
   if (value.is_bundle() && value.bundle().empty()) return "";
   const Tensor first = value.is_bundle() ? value.bundle().begin()->second : value.tensor();
-  const Placement device{.device = placement.device.empty() ? "cuda" : placement.device};
+  const Placement device{.device =
+                             placement.device.empty() ? std::string(to_string(*placement.memory)) : placement.device};
   return satisfies(*detail::state_of(first).storage, device) ? "" : first.device();
 }
 

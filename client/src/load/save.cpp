@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "devices/gpu_copy.hpp"
+#include "devices/device_copy.hpp"
 
 namespace tensord {
 
@@ -13,7 +13,7 @@ void save(const Value& value, const std::string& path) {
   detail::TensorState on_host;
   for (const auto& [key, tensor] : bundle) {
     const detail::TensorState& state = detail::state_of(tensor);
-    if (state.storage->gpu() != nullptr) {
+    if (state.storage->device() != nullptr) {
       // One at a time: the host may have less memory than the GPU.
       tensors.push_back({key, nullptr, Layout(tensor.dtype(), tensor.shape()), [&on_host, &state] {
                            on_host = {};

@@ -118,7 +118,7 @@ std::vector<PoolStorage*> Session::inheritable() const {
   for (const auto& link : links_) std::ranges::copy(link->borrower.without_holds(), std::back_inserter(storages));
   // CUDA does not work in the child, and its end would count as a writer's death.
   std::erase_if(storages, [](const PoolStorage* storage) {
-    return storage == nullptr || storage->handles() == 0 || storage->gpu() != nullptr;
+    return storage == nullptr || storage->handles() == 0 || storage->device() != nullptr;
   });
   return storages;
 }
@@ -254,7 +254,7 @@ void Session::after_fork_in_child() noexcept {
   in_use_ -= std::exchange(fenced_, {}).size();
   for (PoolStorage*& storage : by_slot_) {
     if (storage != nullptr) storage->forget_control();
-    if (storage == nullptr || storage->gpu() == nullptr) continue;
+    if (storage == nullptr || storage->device() == nullptr) continue;
     // The child has no such hold, and may get another with the same id.
     storage->mark_left_process();
     std::exchange(storage, nullptr)->set_hold(0);

@@ -89,7 +89,7 @@ void Session::obtain_holds_for_fork() {
   for (const auto& link : links_) {
     std::vector<PoolStorage*> storages = link->borrower.without_holds();
     std::erase_if(storages,
-                  [](const PoolStorage* storage) { return storage->loans.unused || storage->gpu() != nullptr; });
+                  [](const PoolStorage* storage) { return storage->loans.unused || storage->device() != nullptr; });
     for (wire::Borrow& request : requests_for(link->borrower, storages)) {
       Response response = connection_->call(std::move(request));
       forget_segments(response.reply.retired);

@@ -3,7 +3,7 @@
 #include "buffers/local_storage.hpp"
 #include "buffers/placement.hpp"
 #include "buffers/pool_storage.hpp"
-#include "devices/gpu_copy.hpp"
+#include "devices/device_copy.hpp"
 #include "tensor/copy.hpp"
 #include "tensors/tensor_access.hpp"
 
@@ -23,7 +23,7 @@ Tensor on_heap(Dims shape, DType dtype, bool zeroed) {
 }  // namespace
 
 void detail::copy_elements(const TensorState& to, const TensorState& from, void* stream) {
-  if (to.storage->gpu() != nullptr || from.storage->gpu() != nullptr) return copy_with_gpu(to, from, stream);
+  if (to.storage->device() != nullptr || from.storage->device() != nullptr) return copy_with_device(to, from, stream);
   const CpuAccess writing(*to.storage, true);
   const CpuAccess reading(*from.storage, false);
   const bool other_mapping_of_same_bytes = same_buffer(*to.storage, *from.storage);
@@ -41,11 +41,11 @@ void detail::read_bytes(const StorageRef& buffer, std::uint64_t offset, std::spa
   copy_elements(state_of(target), bytes_in(buffer, offset, bytes.size()));
 }
 
-Tensor detail::wrap_on(memory::cuda::Gpu* gpu, void* data, Dims shape, DType dtype, WrapOptions options) {
+Tensor detail::wrap_on(memory::Device* device, void* data, Dims shape, DType dtype, WrapOptions options) {
   Layout layout = Layout::from_lowest_byte(dtype, shape, options.strides);
   if (data == nullptr && layout.elements() != 0) fail(Code::invalid_argument, "the data pointer is null");
   auto storage = LocalStorage::external(static_cast<std::byte*>(data) - layout.offset(), layout.extent().end,
-                                        options.writable, std::move(options.deleter), gpu);
+                                        options.writable, std::move(options.deleter), device);
   return detail::make_tensor({std::move(storage), std::move(layout)});
 }
 
@@ -82,7 +82,7 @@ void Tensor::copy_from(const Tensor& source) const {
   const detail::Control control = to.storage->control();
   detail::copy_elements(to, from);
   // The version says that the new elements are there.
-  if (to.storage->gpu() != nullptr) wait_for_streams(*to.storage);
+  if (to.storage->device() != nullptr) wait_for_streams(*to.storage);
   control.cell->rewritten(to.layout.extent());
 }
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "memory/cuda/gpu.hpp"
+#include "memory/mappers.hpp"
 #include "tensor/dtype_table.hpp"
 #include "tensors/dlpack_abi.hpp"
 #include "tensors/tensor_access.hpp"
@@ -43,6 +43,14 @@ std::vector<std::int64_t> byte_strides(const DLTensor& tensor, DType dtype, Dims
   return strides;
 }
 
+// Null for host memory, and for devices that the library does not know.
+const memory::DeviceMapper* kind_with_dlpack_type(std::int32_t type) {
+  for (const memory::DeviceMapper* kind : memory::device_kinds()) {
+    if (kind->dlpack_type() == type) return kind;
+  }
+  return nullptr;
+}
+
 struct Export {
   DLManagedTensorVersioned managed{};
   Tensor tensor;
@@ -53,8 +61,8 @@ struct Export {
 
 // Page-locked memory is the CPU's too: torch and JAX refuse the type for it.
 DLDevice dlpack::device_of(const Tensor& tensor) {
-  const memory::cuda::Gpu* gpu = detail::state_of(tensor).storage->gpu();
-  return gpu != nullptr ? DLDevice{kCuda, gpu->info().ordinal} : DLDevice{kCpu, 0};
+  const memory::Device* device = detail::state_of(tensor).storage->device();
+  return device != nullptr ? DLDevice{device->kind().dlpack_type(), device->info().ordinal} : DLDevice{kCpu, 0};
 }
 
 DLManagedTensorVersioned* Tensor::to_dlpack() const {
@@ -90,8 +98,8 @@ Tensor from_dlpack(DLManagedTensorVersioned* managed) {
     fail(Code::unsupported, "DLPack version ", managed->version.major, " is not supported; version 1 is");
   }
   const DLTensor& tensor = managed->dl_tensor;
-  const bool on_gpu = tensor.device.device_type == dlpack::kCuda;
-  if (!on_gpu && tensor.device.device_type != dlpack::kCpu && tensor.device.device_type != dlpack::kCudaHost) {
+  const memory::DeviceMapper* kind = kind_with_dlpack_type(tensor.device.device_type);
+  if (kind == nullptr && tensor.device.device_type != dlpack::kCpu && tensor.device.device_type != dlpack::kCudaHost) {
     fail(Code::unsupported, "the DLPack tensor is on device type ", tensor.device.device_type,
          "; move it to the CPU or a CUDA device first");
   }
@@ -104,8 +112,8 @@ Tensor from_dlpack(DLManagedTensorVersioned* managed) {
   }
   const Dims shape(tensor.shape, tensor.ndim);
   void* data = tensor.data == nullptr ? nullptr : static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-  memory::cuda::Gpu* gpu = on_gpu ? &open_gpu(memory::cuda::find_gpu(tensor.device.device_id)) : nullptr;
-  return detail::wrap_on(gpu, data, shape, dtype,
+  memory::Device* device = kind != nullptr ? &kind->open(kind->find(tensor.device.device_id)) : nullptr;
+  return detail::wrap_on(device, data, shape, dtype,
                          {.strides = byte_strides(tensor, dtype, shape),
                           .writable = (managed->flags & dlpack::kReadOnly) == 0,
                           .deleter = [managed] {

@@ -7,7 +7,7 @@ namespace tensord {
 namespace {
 
 std::string elements_of(const detail::TensorState& state) {
-  if (state.storage->gpu() == nullptr) {
+  if (state.storage->device() == nullptr) {
     const detail::CpuAccess access(*state.storage, false);
     return format_elements(state.storage->data(), state.layout);
   }

@@ -61,7 +61,7 @@ std::vector<Tensor> private_views(std::span<const Tensor> tensors, bool may_copy
   for (const Tensor& tensor : tensors) {
     const TensorState& state = state_of(tensor);
     // A GPU has no copy-on-write.
-    if (state.storage->writable() || state.storage->gpu() != nullptr) continue;
+    if (state.storage->writable() || state.storage->device() != nullptr) continue;
     ByteRange& range = groups[state.storage.get()].range;
     const ByteRange extent = state.layout.extent();
     range = {std::min(range.begin, round_down(extent.begin, kAlignment)), std::max(range.end, extent.end)};

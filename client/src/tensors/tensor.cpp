@@ -1,7 +1,7 @@
 // A tensor's handle, its facts and its views.
 
 #include "buffers/local_storage.hpp"
-#include "devices/gpu_placement.hpp"
+#include "devices/device_choice.hpp"
 #include "session/session.hpp"
 #include "tensor/views.hpp"
 #include "tensors/tensor_access.hpp"
@@ -51,7 +51,7 @@ std::string Tensor::device() const { return device_of(*state_of(*this).storage);
 
 Memory Tensor::memory() const {
   const detail::Storage& storage = *state_of(*this).storage;
-  return storage.gpu() != nullptr ? Memory::cuda : storage.memory();
+  return storage.device() != nullptr ? storage.device()->kind().memory() : storage.memory();
 }
 
 bool Tensor::is_external() const {
@@ -83,7 +83,7 @@ void Tensor::require(DType dtype, bool contiguous) const {
   if (contiguous && !layout.contiguous()) {
     fail(Code::invalid_argument, "the tensor is not contiguous; clone() it, or use data() with strides()");
   }
-  if (contiguous && memory() == Memory::cuda) {
+  if (contiguous && detail::is_on_device(*this)) {
     fail(Code::invalid_argument, "the CPU cannot read a tensor on ", device(),
          "; use to({.device = \"cpu\"}), or data() for a kernel");
   }

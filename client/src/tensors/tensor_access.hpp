@@ -46,6 +46,9 @@ inline const TensorState& state_of(const Tensor& tensor) {
   return state;
 }
 
+// Whether its bytes lie where the CPU cannot address them.
+inline bool is_on_device(const Tensor& tensor) { return state_of(tensor).storage->device() != nullptr; }
+
 inline const TensorState& writable_state_of(const Tensor& tensor) {
   const TensorState& state = state_of(tensor);
   if (!state.storage->writable()) {
@@ -77,7 +80,7 @@ inline Tensor reinterpreted(const Tensor& tensor, DType dtype) {
 // Throws unless `data` can be read as elements of the dtype that is asked for.
 void require_dtype(DType actual, DType asked, const void* data);
 
-// Copies the elements of one tensor into another of the same dtype and shape. See copy_with_gpu() for the stream.
+// Copies the elements of one tensor into another of the same dtype and shape. See copy_with_device() for the stream.
 void copy_elements(const TensorState& to, const TensorState& from, void* stream = nullptr);
 
 // A range of a buffer as uint8.
@@ -89,7 +92,7 @@ inline TensorState bytes_in(StorageRef buffer, std::uint64_t offset, std::uint64
 void write_bytes(const StorageRef& buffer, std::string_view bytes);
 void read_bytes(const StorageRef& buffer, std::uint64_t offset, std::span<std::byte> bytes);
 
-// wrap(), for memory on a GPU if there is one.
-Tensor wrap_on(memory::cuda::Gpu* gpu, void* data, Dims shape, DType dtype, WrapOptions options);
+// wrap(), for memory on a device if there is one.
+Tensor wrap_on(memory::Device* device, void* data, Dims shape, DType dtype, WrapOptions options);
 
 }  // namespace tensord::detail

@@ -8,7 +8,7 @@
 #include "base/random.hpp"
 #include "buffers/placement.hpp"
 #include "connection/time_limit.hpp"
-#include "devices/gpu_placement.hpp"
+#include "devices/device_choice.hpp"
 #include "session/session.hpp"
 #include "values/packing.hpp"
 #include "values/value_codec.hpp"
@@ -43,9 +43,9 @@ void Outgoing::copy_into_pool(std::vector<TensorState*> tensors, const Placement
   // One buffer for each device that they go to.
   while (!tensors.empty()) {
     const Placement placement = on_device_of(*tensors.front()->storage, asked);
-    const memory::cuda::Gpu* source = tensors.front()->storage->gpu();
+    const memory::Device* source = tensors.front()->storage->device();
     const auto elsewhere = std::stable_partition(tensors.begin(), tensors.end(), [&](const TensorState* tensor) {
-      return tensor->storage->gpu() == source || on_device_of(*tensor->storage, asked).device == placement.device;
+      return tensor->storage->device() == source || on_device_of(*tensor->storage, asked).device == placement.device;
     });
     const Packing packing({tensors.begin(), elsewhere});
     packing.move_into(allocate_shared(session_, placement, packing.length()), placement.stream);
@@ -105,11 +105,12 @@ void Outgoing::add_part(std::string_view bytes) {
 void Outgoing::replace_by_copies(const std::vector<std::uint32_t>& parts) {
   std::unordered_set<const Storage*> replaced;
   for (const std::uint32_t part : parts) replaced.insert(parts_.at(part).get());
-  std::map<const memory::cuda::Gpu*, std::vector<TensorState*>> by_device;
+  std::map<const memory::Device*, std::vector<TensorState*>> by_device;
   for (Entry& entry : entries_) {
-    if (replaced.contains(entry.tensor.storage.get())) by_device[entry.tensor.storage->gpu()].push_back(&entry.tensor);
+    if (replaced.contains(entry.tensor.storage.get()))
+      by_device[entry.tensor.storage->device()].push_back(&entry.tensor);
   }
-  for (const auto& [gpu, tensors] : by_device) copy_into_pool(tensors, near(*tensors.front()->storage, placement_));
+  for (const auto& [device, tensors] : by_device) copy_into_pool(tensors, near(*tensors.front()->storage, placement_));
 }
 
 void Outgoing::freeze(bool confirmed) {

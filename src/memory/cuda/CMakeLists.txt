@@ -5,7 +5,7 @@ if(NOT TENSORD_CUDA STREQUAL "OFF")
 endif()
 
 # Never built when CUDA is: it gives clang-tidy the compile command.
-add_library(tensord_cuda_absent STATIC EXCLUDE_FROM_ALL absent.cpp)
+add_library(tensord_cuda_absent STATIC EXCLUDE_FROM_ALL absent.cpp cuda_mapper.cpp)
 target_link_libraries(tensord_cuda_absent PUBLIC tensord_tensor)
 
 if(TENSORD_CUDA STREQUAL "OFF" OR NOT TENSORD_CUDA_INCLUDE)
@@ -24,7 +24,7 @@ target_include_directories(tensord_cuda_header SYSTEM INTERFACE ${TENSORD_CUDA_I
 
 add_library(tensord_cuda_driver STATIC driver.cpp)
 target_link_libraries(tensord_cuda_driver PUBLIC tensord_tensor PRIVATE tensord_cuda_header ${CMAKE_DL_LIBS})
-add_library(tensord_cuda_mapper STATIC cuda_mapper.cpp gpu.cpp staging.cpp stream_fence.cpp)
+add_library(tensord_cuda_mapper STATIC cuda_mapper.cpp gpu.cpp mappings.cpp staging.cpp stream_fence.cpp)
 target_link_libraries(tensord_cuda_mapper PUBLIC tensord_cuda_driver PRIVATE tensord_cuda_header)
 add_library(tensord_cuda_provider STATIC cuda_provider.cpp)
 target_link_libraries(tensord_cuda_provider PUBLIC tensord_cuda_driver PRIVATE tensord_cuda_header)

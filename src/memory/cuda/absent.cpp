@@ -12,13 +12,13 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Provider> cuda_provider(const cuda::GpuInfo& /*gpu*/) { fail_absent(); }
+std::unique_ptr<Provider> cuda_provider(const DeviceInfo& /*gpu*/) { fail_absent(); }
 
-const std::vector<cuda::GpuInfo>& cuda::visible_gpus() { fail_absent(); }
-const cuda::GpuInfo& cuda::find_gpu(int /*ordinal*/) { fail_absent(); }
-const cuda::GpuInfo& cuda::find_gpu(std::string_view /*uuid*/) { fail_absent(); }
-cuda::Gpu& cuda::open_gpu(const GpuInfo& /*info*/) { fail_absent(); }
-const cuda::GpuInfo* cuda::gpu_of_stream(Stream /*stream*/) { fail_absent(); }
+const std::vector<DeviceInfo>& cuda::visible_gpus() { fail_absent(); }
+const DeviceInfo& cuda::find_gpu(int /*ordinal*/) { fail_absent(); }
+const DeviceInfo& cuda::find_gpu(std::string_view /*uuid*/) { fail_absent(); }
+Device& cuda::open_gpu(const DeviceInfo& /*info*/) { fail_absent(); }
+const DeviceInfo* cuda::gpu_of_stream(Stream /*stream*/) { fail_absent(); }
 bool cuda::inherited() noexcept { return false; }
 
 }  // namespace tensord::memory

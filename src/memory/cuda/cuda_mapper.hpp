@@ -1,12 +1,9 @@
 #pragma once
 
-#include "memory/cuda/context.hpp"
+#include "memory/device.hpp"
 
-namespace tensord::memory::cuda {
+namespace tensord::memory {
 
-// Both need the GPU's context to be current.
-std::unique_ptr<Mapping> map_segment(CUcontext context, int ordinal, Fd segment, std::uint64_t size, bool writable);
-// Null if the driver refuses.
-std::unique_ptr<PageLock> lock_pages(CUcontext context, std::byte* mapping, std::uint64_t size, bool writable);
+const DeviceMapper& cuda_mapper();
 
-}  // namespace tensord::memory::cuda
+}  // namespace tensord::memory

@@ -84,7 +84,7 @@ const char* likely_reason(int ordinal) {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Provider> cuda_provider(const cuda::GpuInfo& gpu) {
+std::unique_ptr<Provider> cuda_provider(const DeviceInfo& gpu) {
   try {
     auto provider = std::make_unique<cuda::CudaProvider>(gpu.ordinal);
     try {

@@ -71,10 +71,10 @@ std::string format_uuid(const CUuuid& uuid) {
   return text;
 }
 
-std::vector<GpuInfo> list_gpus() {
+std::vector<DeviceInfo> list_gpus() {
   int count = 0;
   TENSORD_CUDA(cuDeviceGetCount, &count);
-  std::vector<GpuInfo> gpus;
+  std::vector<DeviceInfo> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     CUuuid uuid{};
     std::size_t bytes = 0;
@@ -137,22 +137,22 @@ std::size_t granularity_of(int ordinal) {
   return granularity;
 }
 
-const std::vector<GpuInfo>& visible_gpus() {
+const std::vector<DeviceInfo>& visible_gpus() {
   driver();
   // Never destroyed: tensors may be released after static destructors have run.
   static const auto* const gpus = new std::vector(list_gpus());
   return *gpus;
 }
 
-const GpuInfo& find_gpu(int ordinal) {
-  const std::vector<GpuInfo>& gpus = visible_gpus();
+const DeviceInfo& find_gpu(int ordinal) {
+  const std::vector<DeviceInfo>& gpus = visible_gpus();
   if (ordinal >= 0 && ordinal < std::ssize(gpus)) return gpus[ordinal];
   fail(Code::unsupported, "there is no cuda:", ordinal, ": this process sees ", gpus.size(),
        gpus.size() == 1 ? " GPU" : " GPUs", visibility_note());
 }
 
-const GpuInfo& find_gpu(std::string_view uuid) {
-  for (const GpuInfo& gpu : visible_gpus()) {
+const DeviceInfo& find_gpu(std::string_view uuid) {
+  for (const DeviceInfo& gpu : visible_gpus()) {
     if (gpu.uuid == uuid) return gpu;
   }
   fail(Code::unsupported, "this process cannot see ", printable(uuid), visibility_note(),

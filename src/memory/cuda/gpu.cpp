@@ -4,6 +4,7 @@
 
 #include "base/fail.hpp"
 #include "memory/cuda/cuda_mapper.hpp"
+#include "memory/cuda/mappings.hpp"
 #include "memory/cuda/staging.hpp"
 #include "memory/cuda/stream_fence.hpp"
 
@@ -16,15 +17,17 @@ CUcontext primary_context(int ordinal) {
   return context;
 }
 
-class DriverGpu final : public Gpu {
+class DriverGpu final : public Device {
  public:
-  explicit DriverGpu(const GpuInfo& info) : info_(info), context_(primary_context(info.ordinal)), staging_(context_) {}
+  explicit DriverGpu(const DeviceInfo& info)
+      : info_(info), context_(primary_context(info.ordinal)), staging_(context_) {}
 
-  [[nodiscard]] const GpuInfo& info() const override { return info_; }
+  [[nodiscard]] const DeviceMapper& kind() const override { return cuda_mapper(); }
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
   std::unique_ptr<Mapping> map(Fd segment, std::uint64_t size, bool writable) override {
     const InContext scope(context_);
-    return map_segment(context_, info_.ordinal, std::move(segment), size, writable);
+    return map_segment(context_, *this, std::move(segment), size, writable);
   }
 
   std::unique_ptr<PageLock> page_lock(std::byte* mapping, std::uint64_t size, bool writable) override {
@@ -88,7 +91,7 @@ class DriverGpu final : public Gpu {
   }
 
  private:
-  const GpuInfo& info_;
+  const DeviceInfo& info_;
   CUcontext context_;
   Staging staging_;
   // A prime, because the handles are aligned pointers.
@@ -97,21 +100,21 @@ class DriverGpu final : public Gpu {
 
 }  // namespace
 
-Gpu& open_gpu(const GpuInfo& info) {
+Device& open_gpu(const DeviceInfo& info) {
   struct Slot {
     std::mutex opening;
-    std::atomic<Gpu*> gpu = nullptr;
+    std::atomic<Device*> gpu = nullptr;
   };
   const std::size_t count = visible_gpus().size();
   static auto* const slots = new std::vector<Slot>(count);
   Slot& slot = slots->at(info.ordinal);
-  if (Gpu* gpu = slot.gpu.load(std::memory_order_acquire)) return *gpu;
+  if (Device* gpu = slot.gpu.load(std::memory_order_acquire)) return *gpu;
   const std::lock_guard lock(slot.opening);
   if (slot.gpu == nullptr) slot.gpu = new DriverGpu(info);
   return *slot.gpu;
 }
 
-const GpuInfo* gpu_of_stream(Stream stream) {
+const DeviceInfo* gpu_of_stream(Stream stream) {
   CUcontext context = nullptr;
   if (is_default(stream)) {
     TENSORD_CUDA(cuCtxGetCurrent, &context);
@@ -122,7 +125,7 @@ const GpuInfo* gpu_of_stream(Stream stream) {
   const InContext scope(context);
   CUdevice device = 0;
   TENSORD_CUDA(cuCtxGetDevice, &device);
-  for (const GpuInfo& gpu : visible_gpus()) {
+  for (const DeviceInfo& gpu : visible_gpus()) {
     if (device_at(gpu.ordinal) == device) return &gpu;
   }
   return nullptr;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 
 namespace tensord::memory::cuda {
 namespace {
@@ -13,10 +14,10 @@ std::uint64_t bytes_in(Rows rows) { return rows.width * rows.count; }
 template <class Visit>
 void for_each_piece(Rows rows, Visit visit) {
   if (bytes_in(rows) == 0) return;
-  const std::uint64_t at_once = std::max<std::uint64_t>(Gpu::kStagingBytes / rows.width, 1);
+  const std::uint64_t at_once = std::max<std::uint64_t>(Device::kStagingBytes / rows.width, 1);
   for (std::uint64_t row = 0; row < rows.count; row += at_once) {
-    for (std::uint64_t column = 0; column < rows.width; column += Gpu::kStagingBytes) {
-      visit(Rows{rows.first + row * rows.pitch + column, std::min(rows.width - column, Gpu::kStagingBytes),
+    for (std::uint64_t column = 0; column < rows.width; column += Device::kStagingBytes) {
+      visit(Rows{rows.first + row * rows.pitch + column, std::min(rows.width - column, Device::kStagingBytes),
                  std::min(rows.count - row, at_once), rows.pitch},
             row * rows.width + column);
     }
@@ -92,7 +93,7 @@ class Staging::Lease {
   template <class Queue>
   const Buffer& next(Stream stream, Queue queue) {
     Buffer& buffer = pair_->buffers[pair_->turn ^= 1];
-    if (buffer.data == nullptr) TENSORD_CUDA(cuMemHostAlloc, &buffer.data, Gpu::kStagingBytes, 0);
+    if (buffer.data == nullptr) TENSORD_CUDA(cuMemHostAlloc, &buffer.data, Device::kStagingBytes, 0);
     buffer.last_copy.wait();
     queue(static_cast<std::byte*>(buffer.data));
     buffer.last_copy.record(stream);

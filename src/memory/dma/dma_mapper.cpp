@@ -64,10 +64,22 @@ class DmaMapping final : public Mapping {
   std::atomic<bool> given_to_device_ = false;
 };
 
+class DmaMapper final : public Mapper {
+ public:
+  [[nodiscard]] std::unique_ptr<Mapping> map(Fd segment, const SegmentFacts& facts) const override {
+    return std::make_unique<DmaMapping>(std::move(segment), facts.size, facts.writable);
+  }
+  [[nodiscard]] bool keeps_descriptors() const override { return true; }
+  [[nodiscard]] std::string_view requirement() const override {
+    return "a device in /dev/dma_heap or /dev/udmabuf that it may open";
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<Mapping> map_dma(Fd segment, std::uint64_t size, bool writable) {
-  return std::make_unique<DmaMapping>(std::move(segment), size, writable);
+const Mapper& dma_mapper() {
+  static constexpr DmaMapper kMapper;
+  return kMapper;
 }
 
 void note_device_use(Mapping& mapping) { static_cast<DmaMapping&>(mapping).note_device_use(); }

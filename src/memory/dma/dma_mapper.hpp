@@ -4,9 +4,9 @@
 
 namespace tensord::memory {
 
-std::unique_ptr<Mapping> map_dma(Fd segment, std::uint64_t size, bool writable);
+const Mapper& dma_mapper();
 
-// These take a mapping that map_dma() made.
+// These take a mapping that it has made.
 
 // From now on a device may be working on the buffer, so that its fences are looked at.
 void note_device_use(Mapping& mapping);

@@ -1,6 +1,6 @@
-// The library has no kernels, so the GPU only moves rows of bytes. The CPU does any reordering.
+// The library has no kernels, so the device only moves rows of bytes. The CPU does any reordering.
 
-#include "devices/gpu_copy.hpp"
+#include "devices/device_copy.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -12,10 +12,10 @@
 namespace tensord::detail {
 namespace {
 
-using memory::cuda::Host;
-using memory::cuda::Rows;
+using memory::Host;
+using memory::Rows;
 
-// A GPU tensor's bytes as rows in address order, and the layout that its elements have when those lie back to back.
+// A device tensor's bytes as rows in address order, and the layout that its elements have when those lie back to back.
 class Transfer {
  public:
   explicit Transfer(const TensorState& tensor) : rows_{tensor.storage->data() + tensor.layout.extent().begin} {
@@ -68,7 +68,7 @@ class Transfer {
   void add_axis(std::uint64_t extent, std::uint64_t stride) {
     if (is_one_run() && stride == rows_.width) {
       rows_.width *= extent;
-    } else if (is_one_run() && stride > rows_.width && stride <= Gpu::kLongestPitch) {
+    } else if (is_one_run() && stride > rows_.width && stride <= Device::kLongestPitch) {
       rows_.count = extent;
       rows_.pitch = stride;
     } else if (outer_.empty() && rows_.count > 1 && stride == rows_.count * rows_.pitch) {
@@ -102,7 +102,7 @@ void upload(const TensorState& to, const TensorState& from, Stream stream) {
   const CpuAccess reading(*source.storage, false);
   const StreamAccess writing(*to.storage, stream);
   transfer.for_each([&, host = kind_of(source)](Rows rows, std::uint64_t offset) {
-    to.storage->gpu()->upload(rows, lowest_byte(source) + offset, host, stream);
+    to.storage->device()->upload(rows, lowest_byte(source) + offset, host, stream);
   });
 }
 
@@ -114,7 +114,7 @@ void download(const TensorState& to, const TensorState& from, Stream stream) {
     const CpuAccess writing(*target.storage, true);
     const StreamAccess reading(*from.storage, stream);
     transfer.for_each([&, host = kind_of(target)](Rows rows, std::uint64_t offset) {
-      from.storage->gpu()->download(lowest_byte(target) + offset, host, rows, stream);
+      from.storage->device()->download(lowest_byte(target) + offset, host, rows, stream);
     });
   }
   if (!direct) copy_elements(to, target);
@@ -127,41 +127,41 @@ bool may_overlap(const TensorState& to, const TensorState& from) {
          lowest_byte(from) < lowest_byte(to) + to.layout.extent().size();
 }
 
-bool copy_within_gpu(const TensorState& to, const TensorState& from, Stream stream) {
+bool copy_within_device(const TensorState& to, const TensorState& from, Stream stream) {
   const Transfer transfer(to);
-  if (to.storage->gpu() != from.storage->gpu() || !transfer.is_one_run() || !transfer.matches(from.layout) ||
+  if (to.storage->device() != from.storage->device() || !transfer.is_one_run() || !transfer.matches(from.layout) ||
       may_overlap(to, from)) {
     return false;
   }
   const StreamAccess writing(*to.storage, stream);
   const StreamAccess reading(*from.storage, stream);
-  to.storage->gpu()->copy(lowest_byte(to), lowest_byte(from), transfer.bytes(), stream);
+  to.storage->device()->copy(lowest_byte(to), lowest_byte(from), transfer.bytes(), stream);
   return true;
 }
 
 }  // namespace
 
-void copy_with_gpu(const TensorState& to, const TensorState& from, Stream stream) {
-  const Storage& leading = to.storage->gpu() != nullptr ? *to.storage : *from.storage;
+void copy_with_device(const TensorState& to, const TensorState& from, Stream stream) {
+  const Storage& leading = to.storage->device() != nullptr ? *to.storage : *from.storage;
   if (stream == nullptr) stream = own_stream(leading);
-  leading.gpu()->require_own(stream);
+  leading.device()->require_own(stream);
   if (to.layout.elements() == 0) return;
 
-  if (to.storage->gpu() == nullptr) return download(to, from, stream);
-  if (from.storage->gpu() == nullptr) {
+  if (to.storage->device() == nullptr) return download(to, from, stream);
+  if (from.storage->device() == nullptr) {
     upload(to, from, stream);
-  } else if (!copy_within_gpu(to, from, stream)) {
+  } else if (!copy_within_device(to, from, stream)) {
     upload(to, downloaded(from), stream);
   }
   // The owner of external memory knows nothing of this stream, and may reuse the memory as soon as this returns.
-  const bool external = !to.storage->in_pool() || (from.storage->gpu() != nullptr && !from.storage->in_pool());
-  if (const auto fence = external ? leading.gpu()->fence(stream) : nullptr) fence->wait();
+  const bool external = !to.storage->in_pool() || (from.storage->device() != nullptr && !from.storage->in_pool());
+  if (const auto fence = external ? leading.device()->fence(stream) : nullptr) fence->wait();
 }
 
-void zero_on_gpu(const Storage& storage) {
+void zero_on_device(const Storage& storage) {
   if (storage.length() == 0) return;
-  storage.gpu()->require_running(own_stream(storage));
-  storage.gpu()->zero(storage.data(), storage.length(), own_stream(storage));
+  storage.device()->require_running(own_stream(storage));
+  storage.device()->zero(storage.data(), storage.length(), own_stream(storage));
 }
 
 TensorState downloaded(const TensorState& tensor) {
