@@ -141,3 +141,20 @@ def assert_described(scope, body):
 
 def test_the_stubs_agree_with_the_module():
     assert_described(_core, ast.parse((ROOT / "client/python/tensord/_core.pyi").read_text()).body)
+
+
+def test_the_stubs_have_the_modules_docstrings():
+    stubs = dict(stub_members(ast.parse((ROOT / "client/python/tensord/_core.pyi").read_text()).body))
+    for kind in (_core.Tensor, _core.Guard, _core.Message, _core.Sender, _core.Receiver):
+        stub = stubs[kind.__name__]
+        pairs = {kind.__name__: (stub, kind.__doc__)}
+        # In reverse, so that a property's getter replaces its setter.
+        for name, node in reversed(list(stub_members(stub.body))):
+            if not name.startswith("_"):
+                member = getattr(kind, name)
+                # A method's docstring starts with its signature.
+                text = member.__doc__ if isinstance(member, property) else member.__doc__.partition("\n\n")[2]
+                pairs[name] = (node, text)
+        for name, (node, text) in pairs.items():
+            assert text, f"{name} has no docstring"
+            assert (ast.get_docstring(node) or "").split() == text.split(), name

@@ -141,7 +141,7 @@ nb::class_<PyEnd<End>> bind_end(nb::module_& module, const char* name, const cha
   using Self = PyEnd<End>;
   const auto close = [](Self& self) { without_gil([&] { self.end.close(); }); };
   nb::class_<Self> type(module, name, nb::is_weak_referenceable(), nb::is_final(), doc);
-  type.def_ro("channel", &Self::channel)
+  type.def_ro("channel", &Self::channel, "The name of its channel.")
       .def("close", close, "Leaves the channel, and ends calls that wait. What was sent or received stays valid.")
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__exit__", [close](Self& self, const nb::args&) { close(self); })
@@ -221,7 +221,8 @@ void bind_sender(nb::module_& module) {
               "`request` for asyncio. Beyond 256 at once, calls wait their turn.");
   type.def(
           "fileno", [](const PySender& self) { return without_gil([&] { return self.end.fd(); }); },
-          "After a Timeout, it becomes readable when the call may succeed. Then clear_fd(), and try with timeout=0.")
+          "A descriptor for an event loop. After a Timeout, it becomes readable when the call may succeed. Then call "
+          "clear_fd(), and try again with timeout=0.")
       .def(
           "clear_fd", [](const PySender& self) { without_gil([&] { self.end.clear_fd(); }); },
           "Makes fileno() unreadable again.");
@@ -253,7 +254,7 @@ void bind_receiver(nb::module_& module) {
             return message_to_python(
                 without_gil([&, limit = seconds_argument(timeout)] { return self.end.try_recv(limit); }));
           },
-          "timeout"_a.none() = 0, "`recv`, with None instead of Timeout.")
+          "timeout"_a.none() = 0, "Like `recv`, but returns None instead of raising Timeout.")
       .def(
           "recv_async",
           [](nb::handle self, nb::handle timeout) {
@@ -269,7 +270,8 @@ void bind_receiver(nb::module_& module) {
           "How many messages it has missed.")
       .def(
           "fileno", [](const PyReceiver& self) { return without_gil([&] { return self.end.fd(); }); },
-          "Readable while a message is queued, and now and then without one, so follow it with try_recv().")
+          "A descriptor for an event loop. It is readable while a message is queued, and now and then without one, so "
+          "follow it with try_recv().")
       .def("__iter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__next__", next)
       .def("__aiter__", [](nb::handle self) { return nb::borrow(self); })
@@ -295,12 +297,15 @@ void bind_message(nb::module_& module) {
   type.def_prop_ro(
           "value", [](const PyMessage& self) { return require_open(self).value; },
           "A read-only Tensor or Bundle. It stays valid as long as it is kept.")
-      .def_prop_ro("meta", [](const PyMessage& self) { return require_open(self).meta; })
+      .def_prop_ro(
+          "meta", [](const PyMessage& self) { return require_open(self).meta; }, "The strings that were sent with it.")
       .def_prop_ro(
           "sequence", [](const PyMessage& self) { return require_open(self).message.sequence(); },
           "How many messages its sender had sent before it. An answer has its request's.")
-      .def_prop_ro("is_request", [](const PyMessage& self) { return require_open(self).message.is_request(); })
-      .def("close", close, "Drops it. If it is a request that has no answer, its caller gets Unavailable.")
+      .def_prop_ro(
+          "is_request", [](const PyMessage& self) { return require_open(self).message.is_request(); },
+          "Whether it came from request(), and so can be answered with reply().")
+      .def("close", close, "Drops the message. If it is a request that has no answer, its caller gets Unavailable.")
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__exit__", [close](PyMessage& self, const nb::args&) { close(self); })
       .def("__repr__", [](const PyMessage& self) {

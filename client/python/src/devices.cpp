@@ -72,7 +72,8 @@ void bind_devices(nb::module_& module) {
       .def(
           "as_image",
           [](const PyTensor& self, nb::handle image) { return PyTensor{self.tensor.as_image(image_argument(image))}; },
-          "image"_a.none(), "A contiguous tensor's bytes as a picture. Rows are tight unless the planes give a pitch.")
+          "image"_a.none(),
+          "Views a contiguous tensor's bytes as a picture. Rows have no padding unless the planes give a pitch.")
       .def(
           "plane", [](const PyTensor& self, std::int64_t index) { return PyTensor{self.tensor.plane(index)}; },
           "index"_a, "One plane of an image, as rows by columns and, if it has several, by channels.")

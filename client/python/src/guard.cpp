@@ -39,9 +39,9 @@ void PyGuard::exit(bool failing) {
 }
 
 void bind_guard(nb::module_& module) {
-  nb::class_<PyGuard>(
-      module, "Guard",
-      "A tensor's lock, from read() or write(). `with` takes it and gives a NumPy array, or for a GPU the tensor.")
+  nb::class_<PyGuard>(module, "Guard",
+                      "A tensor's lock, from read() or write(). Entering it in `with` takes the lock and gives a NumPy "
+                      "array, or for a GPU tensor the tensor itself.")
       .def("__enter__", &PyGuard::enter)
       .def("__exit__",
            [](PyGuard& self, const nb::args& exception) { self.exit(!exception.empty() && !exception[0].is_none()); })

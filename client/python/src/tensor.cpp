@@ -37,38 +37,40 @@ nb::bytes to_bytes(const PyTensor& self) {
 
 void bind_facts(TensorClass& type) {
   const auto optional = [](const std::string& text) { return text.empty() ? std::nullopt : std::optional(text); };
-  type.def_prop_ro("shape", [](const PyTensor& self) { return to_tuple(self.tensor.shape()); })
+  type.def_prop_ro(
+          "shape", [](const PyTensor& self) { return to_tuple(self.tensor.shape()); }, "The extent of each axis.")
       .def_prop_ro(
           "strides", [](const PyTensor& self) { return to_tuple(self.tensor.strides()); },
-          "In bytes. Empty for a packed dtype.")
-      .def_prop_ro("ndim", [](const PyTensor& self) { return self.tensor.shape().size(); })
+          "The step along each axis, in bytes. It is empty for the packed dtypes of 4 and 6 bits.")
+      .def_prop_ro(
+          "ndim", [](const PyTensor& self) { return self.tensor.shape().size(); }, "The number of axes.")
       .def_prop_ro(
           "dtype", [](const PyTensor& self) { return to_string(self.tensor.dtype()); },
-          "A name as torch spells it, such as 'bfloat16'.")
+          "The element type's name as torch spells it, such as 'bfloat16'.")
       .def_prop_ro("size", fact(&Tensor::size), "The number of elements.")
-      .def_prop_ro("nbytes", fact(&Tensor::nbytes))
-      .def_prop_ro("offset", fact(&Tensor::offset), "Of the first element, in bytes from the start of the buffer.")
+      .def_prop_ro("nbytes", fact(&Tensor::nbytes), "The size of the elements, in bytes.")
+      .def_prop_ro("offset", fact(&Tensor::offset), "Where the first element lies, in bytes from the buffer's start.")
       .def_prop_ro(
           "memory", [](const PyTensor& self) { return to_string(self.tensor.memory()); },
-          "'shm', 'dma', 'cuda' or 'mem'.")
-      .def_prop_ro("device", fact(&Tensor::device), "'cpu' or 'cuda:N'.")
+          "The kind of memory that it lies in: 'shm', 'dma', 'cuda' or 'mem'.")
+      .def_prop_ro("device", fact(&Tensor::device), "The device that it is on: 'cpu' or 'cuda:N'.")
       .def_prop_ro(
           "pool", [=](const PyTensor& self) { return optional(self.tensor.pool()); },
-          "None for mem and external memory.")
-      .def_prop_ro("writable", fact(&Tensor::writable))
-      .def_prop_ro("is_external", fact(&Tensor::is_external))
-      .def_prop_ro("is_contiguous", fact(&Tensor::is_contiguous))
+          "The name of its pool, or None for the process's own heap and for external memory.")
+      .def_prop_ro("writable", fact(&Tensor::writable), "Whether this handle may write the elements.")
+      .def_prop_ro("is_external", fact(&Tensor::is_external), "Whether it wraps memory that tensord did not allocate.")
+      .def_prop_ro("is_contiguous", fact(&Tensor::is_contiguous), "Whether it is in row-major order, with no gaps.")
       .def_prop_ro(
           "shm_name", [=](const PyTensor& self) { return optional(self.tensor.shm_name()); },
-          "In a pool with POSIX backing, the name for shm_open; else None.")
+          "The name under which shm_open finds its segment, or None unless the pool has POSIX backing.")
       .def_prop_ro(
           "shm_offset",
           [](const PyTensor& self) {
             return self.tensor.shm_name().empty() ? std::nullopt : std::optional(self.tensor.shm_offset());
           },
           "Where the first element lies in the segment named shm_name.")
-      .def_ro("meta", &PyTensor::meta, "What was put with it, if it came from a name.")
-      .def_ro("revision", &PyTensor::revision, "That of the name that it came from, or 0.")
+      .def_ro("meta", &PyTensor::meta, "The strings that were put with it, if it came from a name.")
+      .def_ro("revision", &PyTensor::revision, "The revision of the name that it came from, or 0.")
       .def(
           "data_ptr", [](const PyTensor& self) { return reinterpret_cast<std::uintptr_t>(self.tensor.raw_data()); },
           "The address of the first element.")
@@ -118,12 +120,11 @@ void bind_exports(TensorClass& type) {
           },
           "stream"_a.none(),
           "Says that a CUDA stream is about to use the tensor. It waits for the tensor's other streams, and publishing "
-          "or "
-          "reusing the buffer waits for it. It must outlive the tensor and its exports.")
+          "or reusing the buffer waits for it. It must outlive the tensor and its exports.")
       .def(
           "pin", [](const PyTensor& self) { return without_gil([tensor = self.tensor] { return tensor.pin(); }); },
           "Page-locks the shm segment that the tensor lies in. Returns False if the CUDA driver refuses.")
-      .def_prop_ro("is_pinned", fact(&Tensor::is_pinned));
+      .def_prop_ro("is_pinned", fact(&Tensor::is_pinned), "Whether its memory is page-locked, as by pin().");
 }
 
 void bind_views(TensorClass& type) {
@@ -173,7 +174,7 @@ void bind_copies(TensorClass& type) {
           },
           "device"_a = nb::none(), nb::kw_only(), "pool"_a = nb::none(), "memory"_a = nb::none(),
           "stream"_a = nb::none(), "timeout"_a.none() = 0,
-          "Another handle if the tensor is already there, else a copy there.")
+          "A copy on the given device, pool or kind of memory, or just another handle if the tensor is already there.")
       .def(
           "copy_from",
           [](const PyTensor& self, nb::handle array) {
@@ -181,7 +182,7 @@ void bind_copies(TensorClass& type) {
             without_gil([&, tensor = self.tensor] { tensor.copy_from(source); });
           },
           "array"_a.none(),
-          "Overwrites the elements with those of an array of the same dtype and shape, and raises the version.")
+          "Overwrites the elements with those of an array of the same dtype and shape, and increments the version.")
       .def("__deepcopy__", [](const PyTensor& self, nb::handle /*memo*/) {
         return PyTensor{without_gil([tensor = self.tensor] { return tensor.clone(); }), self.meta, self.revision};
       });
@@ -194,15 +195,19 @@ void bind_ownership(TensorClass& type) {
             return PyGuard(self.tensor, false, seconds_argument(timeout), allow_torn);
           },
           "timeout"_a = nb::none(), nb::kw_only(), "allow_torn"_a = false,
-          "A shared lock across threads and processes. It raises Torn if a writer died, until the tensor is rewritten.")
+          "A Guard for reading, to use in `with`. Readers share the lock, across threads and processes. If a writer "
+          "has died half-way, entering raises Torn until the tensor is rewritten, unless `allow_torn` is set.")
       .def(
           "write",
           [](const PyTensor& self, nb::handle timeout) {
             return PyGuard(self.tensor, true, seconds_argument(timeout), true);
           },
-          "timeout"_a = nb::none(), "An exclusive lock. Leaving it raises the version.")
-      .def_prop_ro("version", fact(&Tensor::version), "Starts at 0, and is the same for every holder.")
-      .def("increment_version", fact(&Tensor::increment_version), "Returns the new version.")
+          "timeout"_a = nb::none(),
+          "A Guard for writing, to use in `with`. It has the lock alone, and leaving it increments the version.")
+      .def_prop_ro("version", fact(&Tensor::version),
+                   "A count of the writes to the buffer. It starts at 0, and is the same for every holder.")
+      .def("increment_version", fact(&Tensor::increment_version),
+           "Tells other holders of a write that took no guard, and returns the new version.")
       .def_prop_rw(
           "grad",
           [](const PyTensor& self) {
@@ -216,7 +221,7 @@ void bind_ownership(TensorClass& type) {
           nb::for_setter("gradient"_a.none()),
           "The gradient that every holder sees, or None. Assign one of the same shape.")
       .def_prop_ro("ref_count", ref_count,
-                   "This process's handles and exported arrays, plus one for each other holder.")
+                   "The number of this process's handles and exported arrays, plus one for each other holder.")
       .def("can_mut", can_mut, "Whether it is writable and ref_count is 1.")
       .def(
           "make_mut",
@@ -225,7 +230,7 @@ void bind_ownership(TensorClass& type) {
             if (!can_mut(self)) self.tensor = without_gil([tensor = self.tensor] { return tensor.clone(); });
             return nb::borrow(object);
           },
-          "Unless can_mut(), points this handle at a private copy. Returns it.")
+          "Points this handle at a private copy, unless can_mut() is true already. Returns the handle.")
       .def(
           "reclaim",
           [](const PyTensor& self, nb::handle timeout) {
@@ -241,7 +246,8 @@ void bind_ownership(TensorClass& type) {
             return without_gil([&, tensor = self.tensor] { return tensor.share(options); });
           },
           "ttl"_a.none() = 60, "claims"_a = 1,
-          "A ticket that another process can claim. A writable tensor is shared for writing.")
+          "Returns a ticket: a string that Client.claim exchanges for the tensor, `claims` times within `ttl` seconds. "
+          "A writable tensor is shared for writing.")
       .def(
           "close", [](PyTensor& self) { self.tensor.close(); },
           "Drops this handle. Views and exported arrays stay valid.")

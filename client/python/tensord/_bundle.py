@@ -33,17 +33,17 @@ class Bundle(Mapping[str, _core.Tensor]):
 
     @property
     def meta(self) -> dict[str, str]:
-        """What was put with it."""
+        """The strings that were put with it."""
         return self._native.meta
 
     @property
     def revision(self) -> int:
-        """That of the name that it came from, or 0."""
+        """The revision of the name that it came from, or 0."""
         return self._native.revision
 
     @property
     def nbytes(self) -> int:
-        """The sum over its tensors."""
+        """The sum of its tensors' sizes, in bytes."""
         return self._native.nbytes
 
     def numpy(self) -> dict[str, NDArray[Any]]:
@@ -51,7 +51,7 @@ class Bundle(Mapping[str, _core.Tensor]):
         return self._native.numpy()
 
     def torch(self) -> dict[str, torch.Tensor]:
-        """torch tensors of the same bytes. Read-only ones share one copy-on-write mapping, so ties stay."""
+        """torch tensors of the same bytes. Read-only ones share a copy-on-write mapping, so tied weights stay tied."""
         return dict(zip(self, to_torch(self._native.tensors()), strict=True))
 
     def close(self) -> None:

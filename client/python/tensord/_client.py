@@ -27,8 +27,8 @@ def connect(
 ) -> Client:
     """Connects to `socket`, else to TENSORD_SOCKET, else to the system's daemon, else to this user's own.
 
-    Only the last is started if need be. `timeout` is how long to wait for any other to appear. A call polls for its
-    reply for up to `spin` seconds before it sleeps, while that pays.
+    Only the user's own daemon is started if need be. `timeout` is how long to wait for any other to appear. Each call
+    polls for its reply for up to `spin` seconds before it sleeps, as long as polling turns out to be faster.
     """
     return Client(_core.connect(b"" if socket is None else os.fsencode(socket), timeout, spin))
 
@@ -42,9 +42,11 @@ def _revision(newer_than: int | None) -> int:
 class Client:
     """A connection to the daemon, from `connect()`. Any thread may use it, and so may both sides of a fork.
 
-    Times are seconds, and None waits for ever. Whatever allocates takes `pool`, `memory` ("shm", "dma", "cuda", "mem"
-    or "auto"), `device` and `stream`, and `timeout` to wait for room. A value is a tensor, an array, bytes, or a dict
-    of them; it comes back as a Tensor or a Bundle.
+    Times are in seconds, and None waits for ever. Every method that allocates takes `pool`, `memory` ("shm", "dma",
+    "cuda", "mem" or "auto"), `device` and `stream` to say where, and `timeout` to wait for room in a full pool.
+
+    A value is a tensor, an array, bytes, or a dict of them, and it comes back as a Tensor or a Bundle.
+    `name in client` tells whether a name exists.
     """
 
     __slots__ = ("__weakref__", "_native")
@@ -144,7 +146,9 @@ class Client:
     ) -> int:
         """Publishes a value under a name, and returns its revision.
 
-        Arrays are copied once and left alone. A pool tensor is not copied but frozen, unless `writable`.
+        Arrays are copied once and left alone. A pool tensor is not copied but frozen, which makes it read-only, unless
+        `writable` shares it for writing. If the name exists and `replace` is false, it raises AlreadyExists.
+
         The name is removed after `ttl` seconds or, if `evictable`, when its pool needs the room and nobody holds it.
         """
         return self._native.put(
@@ -161,7 +165,11 @@ class Client:
     def get(
         self, name: str, timeout: float | None = 0, newer_than: int | None = None, *, writable: bool = False
     ) -> Any:
-        """The name's Tensor or Bundle, without a copy. Raises NotFound, or Timeout if it waited."""
+        """Returns the name's Tensor or Bundle, without a copy.
+
+        It waits for up to `timeout` for the name, or for a revision above `newer_than`. It then raises NotFound, or
+        Timeout if it waited. `writable` asks for write access to a name that was put as writable.
+        """
         return self._native.get(name, timeout, 0 if newer_than is None else _revision(newer_than), bool(writable))
 
     async def get_async(
@@ -186,9 +194,9 @@ class Client:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        """Gets the name. If it is missing, or not above `newer_than`, `make()` gives its value.
+        """Gets the name. If it is missing, or its revision is not above `newer_than`, `make()` first gives its value.
 
-        That runs in one process while the others wait for up to `timeout`. If it dies or raises, another takes over.
+        `make` runs in one process while the others wait for up to `timeout`. If it dies or raises, another takes over.
         """
         if not callable(make):
             raise InvalidArgument(f"make must be a function that returns the value, not a {type(make).__name__}")
@@ -235,7 +243,7 @@ class Client:
         )
 
     def remove(self, name: str) -> None:
-        """Those who got the value keep it. Raises NotFound."""
+        """Removes a name, or raises NotFound. Those who have got its value keep it."""
         self._native.remove(name)
 
     def names(self, prefix: str = "") -> builtins.list[str]:
@@ -257,7 +265,10 @@ class Client:
         stream: Any = None,
         timeout: float | None = 0,
     ) -> str:
-        """A ticket that holds the value until it has been claimed `claims` times, or for `ttl`."""
+        """Returns a ticket: a string that any process can pass to `claim` to get the value.
+
+        The ticket holds the value until it has been claimed `claims` times, or for `ttl` seconds.
+        """
         return self._native.share(value, ttl, claims, (pool, memory, device, stream, timeout))
 
     def claim(self, ticket: str) -> Any:
@@ -286,7 +297,7 @@ class Client:
 
         With `depth` of a sender's messages queued, "block" holds that sender back (by default at 8), and "latest" drops
         the oldest (at 1). With `until_closed` it raises Closed once its senders have gone and nothing is queued. A wait
-        polls for up to `spin` seconds before it sleeps, while that pays; with None it never sleeps.
+        polls for up to `spin` seconds before it sleeps, as long as that turns out faster; with None it never sleeps.
         """
         return _core.receiver(self._native, channel, policy, depth, bool(until_closed), spin)
 
@@ -295,11 +306,11 @@ class Client:
         return self._native.channels()
 
     def pools(self) -> builtins.list[dict[str, Any]]:
-        """The records of `tensorctl --json pools`."""
+        """Describes each pool and its use of memory, as `tensorctl --json pools` does."""
         return self._native.pools()
 
     def trim(self, pool: str | None = None) -> int:
-        """Returns pooled memory to the system, and says how many bytes."""
+        """Gives the memory that is kept for reuse back to the system, and returns how many bytes that was."""
         return self._native.trim(pool or "")
 
     def metrics(self) -> str:
@@ -307,11 +318,11 @@ class Client:
         return self._native.metrics()
 
     def status(self) -> dict[str, Any]:
-        """The record of `tensorctl --json status`."""
+        """Describes the daemon, as `tensorctl --json status` does."""
         return self._native.status()
 
     def list(self, prefix: str = "") -> builtins.list[dict[str, Any]]:
-        """The records of `tensorctl --json ls`."""
+        """Describes each name that starts with the prefix, as `tensorctl --json ls` does."""
         return self._native.list(prefix)
 
     def info(self, name: str) -> dict[str, Any]:
@@ -319,7 +330,7 @@ class Client:
         return self._native.info(name)
 
     def clients(self, holding: str | None = None) -> builtins.list[dict[str, Any]]:
-        """The records of `tensorctl --json clients`: the other clients, or those that hold a name's value."""
+        """Describes the other clients, or those that hold a name's value, as `tensorctl --json clients` does."""
         return self._native.clients(holding or "")
 
     def close(self) -> None:

@@ -1,3 +1,5 @@
+# The public docstrings repeat those of the bindings, for editors and for the manual. A test keeps them equal.
+
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, final
 
@@ -17,60 +19,95 @@ most_requests: int
 
 @final
 class Tensor:
+    """A handle on a buffer, seen through a dtype, a shape and strides. Indexing gives views."""
+
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
     @property
-    def strides(self) -> tuple[int, ...]: ...
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in bytes. It is empty for the packed dtypes of 4 and 6 bits."""
     @property
-    def ndim(self) -> int: ...
+    def ndim(self) -> int:
+        """The number of axes."""
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> str:
+        """The element type's name as torch spells it, such as 'bfloat16'."""
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of elements."""
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The size of the elements, in bytes."""
     @property
-    def offset(self) -> int: ...
+    def offset(self) -> int:
+        """Where the first element lies, in bytes from the buffer's start."""
     @property
-    def memory(self) -> str: ...
+    def memory(self) -> str:
+        """The kind of memory that it lies in: 'shm', 'dma', 'cuda' or 'mem'."""
     @property
-    def device(self) -> str: ...
+    def device(self) -> str:
+        """The device that it is on: 'cpu' or 'cuda:N'."""
     @property
-    def pool(self) -> str | None: ...
+    def pool(self) -> str | None:
+        """The name of its pool, or None for the process's own heap and for external memory."""
     @property
-    def writable(self) -> bool: ...
+    def writable(self) -> bool:
+        """Whether this handle may write the elements."""
     @property
-    def is_external(self) -> bool: ...
+    def is_external(self) -> bool:
+        """Whether it wraps memory that tensord did not allocate."""
     @property
-    def is_contiguous(self) -> bool: ...
+    def is_contiguous(self) -> bool:
+        """Whether it is in row-major order, with no gaps."""
     @property
-    def shm_name(self) -> str | None: ...
+    def shm_name(self) -> str | None:
+        """The name under which shm_open finds its segment, or None unless the pool has POSIX backing."""
     @property
-    def shm_offset(self) -> int | None: ...
+    def shm_offset(self) -> int | None:
+        """Where the first element lies in the segment named shm_name."""
     @property
-    def meta(self) -> dict[str, str]: ...
+    def meta(self) -> dict[str, str]:
+        """The strings that were put with it, if it came from a name."""
     @property
-    def revision(self) -> int: ...
+    def revision(self) -> int:
+        """The revision of the name that it came from, or 0."""
     @property
-    def version(self) -> int: ...
+    def version(self) -> int:
+        """A count of the writes to the buffer. It starts at 0, and is the same for every holder."""
     @property
-    def ref_count(self) -> int: ...
+    def ref_count(self) -> int:
+        """The number of this process's handles and exported arrays, plus one for each other holder."""
     @property
-    def grad(self) -> Tensor | None: ...
+    def grad(self) -> Tensor | None:
+        """The gradient that every holder sees, or None. Assign one of the same shape."""
     @grad.setter
     def grad(self, gradient: Any) -> None: ...
     @property
-    def image(self) -> Image | None: ...
-    def as_image(self, image: Image) -> Tensor: ...
-    def plane(self, index: int) -> Tensor: ...
-    def export_dma_buf(self) -> int: ...
-    def data_ptr(self) -> int: ...
-    def numpy(self) -> NDArray[Any]: ...
-    def torch(self) -> _torch.Tensor: ...
-    def tobytes(self) -> bytes: ...
-    def view(self, *shape: int | Sequence[int]) -> Tensor: ...
-    def permute(self, *axes: int | Sequence[int]) -> Tensor: ...
-    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor: ...
+    def image(self) -> Image | None:
+        """Its Image, with offsets from the start of the buffer; None if it is not one."""
+    def as_image(self, image: Image) -> Tensor:
+        """Views a contiguous tensor's bytes as a picture. Rows have no padding unless the planes give a pitch."""
+    def plane(self, index: int) -> Tensor:
+        """One plane of an image, as rows by columns and, if it has several, by channels."""
+    def export_dma_buf(self) -> int:
+        """A new descriptor of a dma tensor's buffer, which you close. Keep the tensor while a device uses it."""
+    def data_ptr(self) -> int:
+        """The address of the first element."""
+    def numpy(self) -> NDArray[Any]:
+        """A NumPy array of the same bytes, read-only if the tensor is. It keeps them alive."""
+    def torch(self) -> _torch.Tensor:
+        """A torch tensor of the same bytes. In read-only host memory it is copy-on-write: what torch writes stays in
+        it.
+        """
+    def tobytes(self) -> bytes:
+        """A copy of the elements, in row-major order."""
+    def view(self, *shape: int | Sequence[int]) -> Tensor:
+        """The same elements in another shape; one extent may be -1. It never copies."""
+    def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        """A view with the axes in this order."""
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+        """Any view inside the buffer. Strides and offset are in bytes, from this tensor's first element."""
     def clone(
         self,
         *,
@@ -79,7 +116,8 @@ class Tensor:
         device: Any = None,
         stream: Any = None,
         timeout: float | None = 0,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """A contiguous, writable copy, by default where this tensor is."""
     def to(
         self,
         device: Any = None,
@@ -88,16 +126,30 @@ class Tensor:
         memory: str | None = None,
         stream: Any = None,
         timeout: float | None = 0,
-    ) -> Tensor: ...
-    def copy_from(self, array: Any) -> None: ...
-    def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> Guard: ...
-    def write(self, timeout: float | None = None) -> Guard: ...
-    def increment_version(self) -> int: ...
-    def can_mut(self) -> bool: ...
-    def make_mut(self) -> Tensor: ...
-    def reclaim(self, timeout: float | None = None) -> None: ...
-    def share(self, ttl: float | None = 60, claims: int = 1) -> str: ...
-    def close(self) -> None: ...
+    ) -> Tensor:
+        """A copy on the given device, pool or kind of memory, or just another handle if the tensor is already there."""
+    def copy_from(self, array: Any) -> None:
+        """Overwrites the elements with those of an array of the same dtype and shape, and increments the version."""
+    def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> Guard:
+        """A Guard for reading, to use in `with`. Readers share the lock, across threads and processes. If a writer has
+        died half-way, entering raises Torn until the tensor is rewritten, unless `allow_torn` is set.
+        """
+    def write(self, timeout: float | None = None) -> Guard:
+        """A Guard for writing, to use in `with`. It has the lock alone, and leaving it increments the version."""
+    def increment_version(self) -> int:
+        """Tells other holders of a write that took no guard, and returns the new version."""
+    def can_mut(self) -> bool:
+        """Whether it is writable and ref_count is 1."""
+    def make_mut(self) -> Tensor:
+        """Points this handle at a private copy, unless can_mut() is true already. Returns the handle."""
+    def reclaim(self, timeout: float | None = None) -> None:
+        """Waits until no other holder is left, and makes the same bytes writable again."""
+    def share(self, ttl: float | None = 60, claims: int = 1) -> str:
+        """Returns a ticket: a string that Client.claim exchanges for the tensor, `claims` times within `ttl` seconds. A
+        writable tensor is shared for writing.
+        """
+    def close(self) -> None:
+        """Drops this handle. Views and exported arrays stay valid."""
     def __getitem__(self, key: Any, /) -> Tensor: ...
     def __len__(self) -> int: ...
     def __bool__(self) -> bool: ...
@@ -117,28 +169,44 @@ class Tensor:
     ) -> Any: ...
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
-    def use_on(self, stream: Any) -> None: ...
-    def pin(self) -> bool: ...
+    def use_on(self, stream: Any) -> None:
+        """Says that a CUDA stream is about to use the tensor. It waits for the tensor's other streams, and publishing
+        or reusing the buffer waits for it. It must outlive the tensor and its exports.
+        """
+    def pin(self) -> bool:
+        """Page-locks the shm segment that the tensor lies in. Returns False if the CUDA driver refuses."""
     @property
-    def is_pinned(self) -> bool: ...
+    def is_pinned(self) -> bool:
+        """Whether its memory is page-locked, as by pin()."""
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 class Guard:
+    """A tensor's lock, from read() or write(). Entering it in `with` takes the lock and gives a NumPy array, or for a
+    GPU tensor the tensor itself.
+    """
+
     @property
-    def torn(self) -> bool: ...
+    def torn(self) -> bool:
+        """Whether a process had died while writing these bytes when the guard was entered."""
     def __enter__(self) -> Any: ...
     def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Message:
+    """A value that came over a channel."""
+
     @property
-    def value(self) -> Any: ...
+    def value(self) -> Any:
+        """A read-only Tensor or Bundle. It stays valid as long as it is kept."""
     @property
-    def meta(self) -> dict[str, str]: ...
+    def meta(self) -> dict[str, str]:
+        """The strings that were sent with it."""
     @property
-    def sequence(self) -> int: ...
+    def sequence(self) -> int:
+        """How many messages its sender had sent before it. An answer has its request's."""
     @property
-    def is_request(self) -> bool: ...
+    def is_request(self) -> bool:
+        """Whether it came from request(), and so can be answered with reply()."""
     def reply(
         self,
         value: Any,
@@ -149,15 +217,20 @@ class Message:
         memory: str | None = None,
         device: Any = None,
         stream: Any = None,
-    ) -> bool: ...
-    def close(self) -> None: ...
+    ) -> bool:
+        """Answers a request, once. It never waits for the caller, and returns False if that has gone."""
+    def close(self) -> None:
+        """Drops the message. If it is a request that has no answer, its caller gets Unavailable."""
     def __enter__(self) -> Message: ...
     def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Sender:
+    """The sending end of a channel, from Client.sender()."""
+
     @property
-    def channel(self) -> str: ...
+    def channel(self) -> str:
+        """The name of its channel."""
     def send(
         self,
         value: Any,
@@ -168,7 +241,10 @@ class Sender:
         memory: str | None = None,
         device: Any = None,
         stream: Any = None,
-    ) -> int: ...
+    ) -> int:
+        """Gives the value to every receiver and returns how many it reached. After Timeout it has reached nobody. A
+        pool tensor is not copied but frozen; anything else is copied once.
+        """
     def request(
         self,
         value: Any,
@@ -179,7 +255,8 @@ class Sender:
         memory: str | None = None,
         device: Any = None,
         stream: Any = None,
-    ) -> Message: ...
+    ) -> Message:
+        """Sends the value and returns the first answer. Raises Unavailable as soon as none can come."""
     def send_async(
         self,
         value: Any,
@@ -190,7 +267,8 @@ class Sender:
         memory: str | None = None,
         device: Any = None,
         stream: Any = None,
-    ) -> Coroutine[Any, Any, int]: ...
+    ) -> Coroutine[Any, Any, int]:
+        """`send` for asyncio. A call that is cancelled has sent nothing."""
     def request_async(
         self,
         value: Any,
@@ -201,10 +279,16 @@ class Sender:
         memory: str | None = None,
         device: Any = None,
         stream: Any = None,
-    ) -> Coroutine[Any, Any, Message]: ...
-    def fileno(self) -> int: ...
-    def clear_fd(self) -> None: ...
-    def close(self) -> None: ...
+    ) -> Coroutine[Any, Any, Message]:
+        """`request` for asyncio. Beyond 256 at once, calls wait their turn."""
+    def fileno(self) -> int:
+        """A descriptor for an event loop. After a Timeout, it becomes readable when the call may succeed. Then call
+        clear_fd(), and try again with timeout=0.
+        """
+    def clear_fd(self) -> None:
+        """Makes fileno() unreadable again."""
+    def close(self) -> None:
+        """Leaves the channel, and ends calls that wait. What was sent or received stays valid."""
     def __enter__(self) -> Sender: ...
     def __exit__(self, *exception: object) -> None: ...
     def _begin_staging(self, given: tuple[Any, ...], /) -> _Attempt[_Staged]: ...
@@ -213,16 +297,27 @@ class Sender:
 
 @final
 class Receiver:
+    """The receiving end of a channel, from Client.receiver(). `for` and `async for` end at Closed."""
+
     @property
-    def channel(self) -> str: ...
+    def channel(self) -> str:
+        """The name of its channel."""
     @property
-    def dropped(self) -> int: ...
-    def recv(self, timeout: float | None = None) -> Message: ...
-    def try_recv(self, timeout: float | None = 0) -> Message | None: ...
+    def dropped(self) -> int:
+        """How many messages it has missed."""
+    def recv(self, timeout: float | None = None) -> Message:
+        """The next message, in order for each sender. Raises Timeout or Closed."""
+    def try_recv(self, timeout: float | None = 0) -> Message | None:
+        """Like `recv`, but returns None instead of raising Timeout."""
     def _begin_recv(self) -> _Attempt[Message | None]: ...
-    def recv_async(self, timeout: float | None = None) -> Coroutine[Any, Any, Message]: ...
-    def fileno(self) -> int: ...
-    def close(self) -> None: ...
+    def recv_async(self, timeout: float | None = None) -> Coroutine[Any, Any, Message]:
+        """`recv` for asyncio. A call that is cancelled has taken nothing."""
+    def fileno(self) -> int:
+        """A descriptor for an event loop. It is readable while a message is queued, and now and then without one, so
+        follow it with try_recv().
+        """
+    def close(self) -> None:
+        """Leaves the channel, and ends calls that wait. What was sent or received stays valid."""
     def __iter__(self) -> Receiver: ...
     def __next__(self) -> Message: ...
     def __aiter__(self) -> Receiver: ...

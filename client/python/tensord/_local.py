@@ -17,17 +17,17 @@ def wrap(array: Any) -> _core.Tensor:
 
 
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> _core.Tensor:
-    """A tensor of kind `mem`, on this process's heap."""
+    """An uninitialised tensor on this process's own heap, which is the kind of memory `mem`."""
     return _core.allocate(shape, dtype, False)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = "float32") -> _core.Tensor:
-    """A tensor of kind `mem`, filled with zeros."""
+    """A tensor of zeros on this process's own heap."""
     return _core.allocate(shape, dtype, True)
 
 
 def tensor(array: Any) -> _core.Tensor:
-    """A copy of an array, of kind `mem`."""
+    """A copy of an array on this process's own heap."""
     return _core.wrap(array).clone(memory="mem")
 
 
