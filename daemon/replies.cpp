@@ -5,6 +5,7 @@
 #include "daemon/server.hpp"
 #include "wire/failure.hpp"
 #include "wire/limits.hpp"
+#include "wire/request_traits.hpp"
 
 namespace tensord::daemon {
 namespace {
@@ -19,12 +20,6 @@ wire::Failure too_many_unread(broker::Uid uid, std::uint64_t limit) {
   return wire::failure_of(Code::out_of_memory, cat("processes of user ", uid, " have left ", limit,
                                                    " descriptors unread, which is its limit; end them, or raise "
                                                    "limits.unread_descriptors in the daemon's config"));
-}
-
-bool is_for_descriptors(const wire::Result& result) {
-  const auto* inspected = std::get_if<wire::Inspected>(&result);
-  return std::holds_alternative<wire::Opened>(result) || std::holds_alternative<wire::LinkOpened>(result) ||
-         (inspected != nullptr && inspected->again);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "daemon/log.hpp"
 #include "wire/failure.hpp"
+#include "wire/request_traits.hpp"
 
 namespace tensord::daemon {
 namespace {
@@ -71,12 +72,6 @@ std::uint64_t heap_needed_for(const broker::State& state) {
 }
 
 }  // namespace
-
-bool has_reply(const wire::Call& call) {
-  return !std::holds_alternative<wire::Release>(call) && !std::holds_alternative<wire::Resign>(call) &&
-         !std::holds_alternative<wire::Cancel>(call) && !std::holds_alternative<wire::Fork>(call) &&
-         !std::holds_alternative<wire::Expire>(call);
-}
 
 Server::Server(const Config& config, ConfigFile& config_file, const Listener& listener, const SocketPlace& place,
                Supervisor& supervisor, Inheritance inheritance, Nanos idle_exit)

@@ -16,9 +16,6 @@
 
 namespace tensord::daemon {
 
-// Whether the request is answered, and so needs an id.
-bool has_reply(const wire::Call& call);
-
 // Turns what happens on sockets, timers and workers into the broker's events, and carries out the broker's output.
 class Server final : Connection::Owner {
  public:

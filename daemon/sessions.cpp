@@ -4,6 +4,7 @@
 #include "daemon/log.hpp"
 #include "daemon/peer.hpp"
 #include "daemon/server.hpp"
+#include "wire/request_traits.hpp"
 
 namespace tensord::daemon {
 
@@ -164,7 +165,7 @@ bool Server::catch_up(broker::ClientId id) {
 }
 
 void Server::handle_notice(broker::ClientId id, wire::Request notice, std::vector<Fd>& descriptors) {
-  if (has_reply(notice.call) && !std::holds_alternative<wire::Leave>(notice.call)) return;
+  if (!may_use_lifeline(notice.call)) return;
   const bool refused = blame::refuses({blame::Suspect::Kind::notice, id, notice.id});
   const bool is_wanted = broker_.take_notice(id, std::exchange(notice.id, 0)) && !refused;
   const auto* forked = std::get_if<wire::Fork>(&notice.call);

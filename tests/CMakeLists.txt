@@ -39,6 +39,13 @@ tensord_test(wire test_support)
 find_program(PROTOC protoc REQUIRED)
 target_compile_definitions(wire_test PRIVATE
   PROTOC="${PROTOC}" PROTO_DIR="${PROJECT_SOURCE_DIR}/proto" STORED_DIR="${CMAKE_CURRENT_SOURCE_DIR}/wire/stored")
+if(NOT TENSORD_SANITIZE)
+  add_test(NAME wire.RequestWithoutARowOrAHandlerDoesNotCompile
+    COMMAND ${CMAKE_COMMAND} -DCOMPILER=${CMAKE_CXX_COMPILER} -DSOURCE_DIR=${PROJECT_SOURCE_DIR}
+      -DWORK_DIR=${CMAKE_CURRENT_BINARY_DIR}/incomplete_request
+      "-DINCLUDES=$<TARGET_PROPERTY:tensord_broker,INCLUDE_DIRECTORIES>"
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/wire/incomplete_request.cmake)
+endif()
 tensord_test(daemon test_support)
 tensord_test(client tensord::client test_support tensord_system_memory nlohmann_json::nlohmann_json)
 # For the DLPack structs, which users bring themselves.

@@ -4,6 +4,7 @@
 #include "shared/control.hpp"
 #include "wire/failure.hpp"
 #include "wire/limits.hpp"
+#include "wire/request_traits.hpp"
 
 namespace tensord::broker {
 namespace {
@@ -12,15 +13,8 @@ constexpr std::uint64_t kMaxAnswerBytes = 64 * kMiB;
 // A client keeps this much whatever its user's other clients do.
 constexpr std::uint64_t kFewAnswerBytes = 64 * kKiB;
 
-template <class... Messages>
-bool is_one_of(const wire::Call& call) {
-  return (std::holds_alternative<Messages>(call) || ...);
-}
-
-// Whether serving it twice could differ from serving it once.
-bool takes_effect(const wire::Call& call) {
-  using namespace wire;
-  return is_one_of<Allocate, Put, Get, Remove, Share, Claim, SetGradient, GetGradient, Join, Borrow, Import>(call);
+[[noreturn]] void refuse_unknown_request() {
+  fail(Code::unsupported, "this daemon does not know the request, or not at this point; is it older than the client?");
 }
 
 }  // namespace
@@ -126,14 +120,12 @@ void Broker::handle(ClientId client, wire::Request request, Nanos now) {
   collect_releases(client);
   finish_event();
 
-  if (const auto* released = std::get_if<wire::Release>(&request.call)) {
-    for (const HoldId hold : released->holds) release(client, hold);
-  } else if (const auto* resigned = std::get_if<wire::Resign>(&request.call)) {
-    resign(client, resigned->name);
-  } else if (const auto* cancelled = std::get_if<wire::Cancel>(&request.call)) {
-    cancel(client, cancelled->id);
-  } else if (const auto* overdue = std::get_if<wire::Expire>(&request.call)) {
-    waits_.expire(client, overdue->id);
+  if (!has_reply(request.call)) {
+    std::visit(
+        [&]<class Message>(const Message& message) {
+          if constexpr (wire::kTraitsOf<Message>.delivery == wire::Delivery::one_way) take(client, message);
+        },
+        request.call);
   } else if (const auto kept = answers.find(request.id); kept != answers.end()) {
     // A daemon before may not have got as far as publishing it.
     if (!std::holds_alternative<wire::Found>(kept->second) && !std::holds_alternative<wire::Borrow>(request.call)) {
@@ -213,15 +205,26 @@ void Broker::finish_event() {
   if (!charges_told_.empty()) review_allowances();
 }
 
-// Hello and Fork are the server's, and only at their proper moments.
-template <class Message>
-Broker::Outcome Broker::serve(Call& /*call*/, const Message& /*message*/) {
-  fail(Code::unsupported, "this daemon does not know the request, or not at this point; is it older than the client?");
+// Hello, Fork and GetMetrics are the server's, and only at their proper moments.
+Broker::Outcome Broker::serve(Call& /*call*/, std::monostate /*unknown*/) { refuse_unknown_request(); }
+Broker::Outcome Broker::serve(Call& /*call*/, const wire::Hello& /*hello*/) { refuse_unknown_request(); }
+Broker::Outcome Broker::serve(Call& /*call*/, const wire::GetMetrics& /*get*/) { refuse_unknown_request(); }
+void Broker::take(ClientId /*client*/, const wire::Fork& /*fork*/) {}
+
+void Broker::take(ClientId client, const wire::Release& released) {
+  for (const HoldId hold : released.holds) release(client, hold);
 }
 
 void Broker::run(Call call) {
   try {
-    Outcome outcome = std::visit([&](const auto& message) { return serve(call, message); }, call.message);
+    const auto dispatch = [&]<class Message>(const Message& message) -> Outcome {
+      if constexpr (wire::kTraitsOf<Message>.delivery == wire::Delivery::one_way) {
+        refuse_unknown_request();
+      } else {
+        return serve(call, message);
+      }
+    };
+    Outcome outcome = std::visit(dispatch, call.message);
     if (auto* result = std::get_if<wire::Result>(&outcome)) return answer(call, std::move(*result));
     if (waits_.count(call.uid) >= settings_.limits.waits) {
       refuse_at_limit(call.uid, cat(settings_.limits.waits, " calls waiting at once"), "waits", "wait for less");

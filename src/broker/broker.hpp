@@ -157,8 +157,14 @@ class Broker {
   [[nodiscard]] bool expired(const Call& call, Nanos timeout) const {
     return call.expired || now_ >= later_by(call.since, timeout);
   }
-  template <class Message>
-  Outcome serve(Call& call, const Message& message);
+  static Outcome serve(Call& call, std::monostate unknown);
+  static Outcome serve(Call& call, const wire::Hello& hello);
+  static Outcome serve(Call& call, const wire::GetMetrics& get);
+  static void take(ClientId client, const wire::Fork& fork);
+  void take(ClientId client, const wire::Release& released);
+  void take(ClientId client, const wire::Resign& resigned) { resign(client, resigned.name); }
+  void take(ClientId client, const wire::Cancel& cancelled) { cancel(client, cancelled.id); }
+  void take(ClientId client, const wire::Expire& overdue) { waits_.expire(client, overdue.id); }
 
   // rights.cpp: the one check and the one charge.
   [[nodiscard]] bool trusted(const Peer& peer) const { return peer.uid == 0 || peer.uid == settings_.daemon_uid; }

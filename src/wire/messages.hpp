@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -385,7 +384,8 @@ struct Status {
   bool operator==(const Status&) const = default;
 };
 
-// std::monostate stands for a call or a result that this version does not know.
+// std::monostate stands for a call or a result that this version does not know. Each request has a row in
+// request_traits.hpp.
 using Call = std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share,
                           Claim, CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools,
                           ListClients, GetStatus, Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow,
@@ -393,14 +393,6 @@ using Call = std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release
 using Result = std::variant<std::monostate, Failure, Done, Welcome, Grant, Opened, Published, WritableElsewhere, Found,
                             Elected, Holders, Trimmed, Names, Pools, Clients, Status, Grants, Joined, Links, LinkOpened,
                             Inspected, Channels, Returns, Metrics>;
-
-// The new holds that a result brings.
-inline std::span<const Grant> grants_in(const Result& result) {
-  if (const auto* grant = std::get_if<Grant>(&result)) return {grant, 1};
-  if (const auto* several = std::get_if<Grants>(&result)) return several->grants;
-  if (const auto* found = std::get_if<Found>(&result)) return found->grants;
-  return {};
-}
 
 struct Request {
   std::uint64_t id = 0;

@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <cassert>
 
 #include "base/text.hpp"
 #include "connection/background.hpp"
@@ -10,6 +11,7 @@
 #include "connection/time_limit.hpp"
 #include "shared/ledger.hpp"
 #include "wire/limits.hpp"
+#include "wire/request_traits.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -26,11 +28,6 @@ std::uint64_t* timeout_of(wire::Call& call) {
   return std::visit(find, call);
 }
 
-bool shares_buffers(const wire::Call& call) {
-  return std::holds_alternative<wire::Put>(call) || std::holds_alternative<wire::Share>(call) ||
-         std::holds_alternative<wire::SetGradient>(call) || std::holds_alternative<wire::Freeze>(call);
-}
-
 }  // namespace
 
 Connection::Connection(Address address, Line::Parts parts, const MappedFile& ledger)
@@ -40,6 +37,7 @@ Connection::Connection(Address address, Line::Parts parts, const MappedFile& led
       mailbox_spinner_(line_.address().spin) {}
 
 Response Connection::call(wire::Call call, std::span<const int> descriptors) {
+  assert(descriptors.empty() || carries_descriptors(call));
   Guard lock(mutex_);
   // It may have begun just before the client was closed.
   if (calls_aborted_ && std::holds_alternative<wire::Get>(call)) fail(Code::closed, "the client was closed");

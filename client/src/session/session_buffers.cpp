@@ -7,6 +7,7 @@
 #include "session/fence_watcher.hpp"
 #include "session/session.hpp"
 #include "wire/limits.hpp"
+#include "wire/request_traits.hpp"
 
 namespace tensord::detail {
 namespace {
