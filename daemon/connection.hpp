@@ -5,7 +5,7 @@
 #include <deque>
 #include <unordered_set>
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 #include "daemon/account.hpp"
 #include "daemon/mailbox_watch.hpp"
 #include "daemon/reader_watch.hpp"

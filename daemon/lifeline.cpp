@@ -53,15 +53,15 @@ void Lifeline::watch(EventLoop& loop, Task on_news) {
 }
 
 Lifeline::News Lifeline::peek(Closer& closer) const {
-  std::array<char, wire::kMaxNoticeBytes> space;
+  std::array<char, wire::kMaxOneWayBytes> space;
   wire::Received received = wire::receive_some(socket_.get(), space, false, MSG_PEEK);
   const AtExit close_the_rest([&] {
     if (received.descriptors) closer.close(*received.descriptors);
   });
   News news{.closed = received.closed, .bytes = received.bytes, .pid = received.sender};
   const std::string_view bytes(space.data(), received.bytes);
-  if (!bytes.starts_with(wire::kNoticeMark)) {
-    news.bytes = std::min(bytes.find(wire::kNoticeMark), bytes.size());
+  if (!bytes.starts_with(wire::kOneWayMark)) {
+    news.bytes = std::min(bytes.find(wire::kOneWayMark), bytes.size());
     return news;
   }
 
@@ -80,7 +80,7 @@ Lifeline::News Lifeline::peek(Closer& closer) const {
 }
 
 void Lifeline::dismiss(std::size_t bytes, Closer& closer) const {
-  std::array<char, wire::kMaxNoticeBytes> space;
+  std::array<char, wire::kMaxOneWayBytes> space;
   wire::Received received = wire::receive_some(socket_.get(), {space.data(), bytes}, false);
   if (received.descriptors) closer.close(*received.descriptors);
 }

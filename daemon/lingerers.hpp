@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 
 namespace tensord::daemon {
 

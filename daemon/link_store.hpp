@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/mapped_file.hpp"
-#include "broker/channel_state.hpp"
+#include "broker/state/channel_state.hpp"
 #include "daemon/closer.hpp"
 #include "daemon/supervisor.hpp"
 
@@ -35,7 +35,7 @@ class LinkStore {
   struct EndEntry {
     Fd own;
     Fd clients;
-    std::map<broker::LinkId, shared::Bell*> bells;
+    std::map<broker::LinkId, shared::WakeWord*> bells;
   };
   struct LinkEntry {
     Fd file;

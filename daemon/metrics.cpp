@@ -2,14 +2,14 @@
 
 #include "base/text.hpp"
 #include "base/version.hpp"
-#include "broker/figures.hpp"
+#include "broker/metrics_snapshot.hpp"
 #include "daemon/log.hpp"
 #include "daemon/server.hpp"
 
 namespace tensord::daemon {
 namespace {
 
-using broker::Figures;
+using broker::MetricsSnapshot;
 
 std::string label(std::string_view name, std::string_view value) {
   std::string text = cat(name, "=\"");
@@ -43,7 +43,7 @@ class Exposition {
   std::string heading_;
 };
 
-void add_totals(Exposition& out, const Figures& figures) {
+void add_totals(Exposition& out, const MetricsSnapshot& figures) {
   out.single("clients", "Clients, with the one that asks.", figures.clients);
   out.single("names", "Names in all pools.", figures.names);
   out.single("tickets", "Tickets that can still be claimed.", figures.tickets);
@@ -54,15 +54,15 @@ void add_totals(Exposition& out, const Figures& figures) {
   out.single("descriptors_limit", "The budget for those.", figures.descriptor_budget);
 }
 
-void add_pools(Exposition& out, const std::vector<Figures::Pool>& pools) {
+void add_pools(Exposition& out, const std::vector<MetricsSnapshot::Pool>& pools) {
   using Record = wire::PoolRecord;
-  const auto labels = [](const Figures::Pool& pool) {
+  const auto labels = [](const MetricsSnapshot::Pool& pool) {
     return cat(label("pool", pool.record.name), ",",
                label("memory", to_string(static_cast<Memory>(pool.record.memory))));
   };
   const auto add = [&](std::string_view name, std::string_view help, std::uint64_t Record::*field) {
     out.family(name, help);
-    for (const Figures::Pool& pool : pools) out.sample(labels(pool), pool.record.*field);
+    for (const MetricsSnapshot::Pool& pool : pools) out.sample(labels(pool), pool.record.*field);
   };
   add("pool_capacity_bytes", "The most that the pool takes from the system.", &Record::capacity_bytes);
   add("pool_reserved_bytes", "Taken from the system: used, pooled and padding.", &Record::reserved_bytes);
@@ -73,18 +73,18 @@ void add_pools(Exposition& out, const std::vector<Figures::Pool>& pools) {
   add("pool_hits_total", "Allocations served without new system memory.", &Record::hits);
   add("pool_misses_total", "Allocations that took new system memory.", &Record::misses);
   out.family("pool_evictions_total", "Evictable names removed to make room.");
-  for (const Figures::Pool& pool : pools) out.sample(labels(pool), pool.evictions);
+  for (const MetricsSnapshot::Pool& pool : pools) out.sample(labels(pool), pool.evictions);
   out.family("pool_quota_bytes", "The most that one user may be charged.");
-  for (const Figures::Pool& pool : pools) {
+  for (const MetricsSnapshot::Pool& pool : pools) {
     if (pool.quota) out.sample(labels(pool), *pool.quota);
   }
   out.family("pool_charged_bytes", "What counts against a user's quota.");
-  for (const Figures::Pool& pool : pools) {
+  for (const MetricsSnapshot::Pool& pool : pools) {
     for (const auto& [uid, bytes] : pool.charged) out.sample(cat(labels(pool), ",", label("uid", cat(uid))), bytes);
   }
 }
 
-void add_users(Exposition& out, const std::vector<Figures::User>& users,
+void add_users(Exposition& out, const std::vector<MetricsSnapshot::User>& users,
                const std::map<broker::Uid, Account>& accounts) {
   struct Row {
     std::string labels;
@@ -92,7 +92,7 @@ void add_users(Exposition& out, const std::vector<Figures::User>& users,
     std::optional<std::uint64_t> limit;
   };
   std::vector<Row> rows;
-  for (const Figures::User& user : users) {
+  for (const MetricsSnapshot::User& user : users) {
     const auto add = [&](std::string_view key, std::uint64_t usage, std::optional<std::uint64_t> limit,
                          bool exempt = false) {
       rows.push_back(
@@ -151,9 +151,9 @@ void Server::serve_metrics() {
 
 std::string Server::metrics(const broker::Peer& asker) {
   const Nanos now = monotonic_now();
-  const Figures figures = broker_.figures(asker, now);
+  const MetricsSnapshot figures = broker_.metrics(asker, now);
   carry_out();
-  for (const Figures::User& user : figures.users) {
+  for (const MetricsSnapshot::User& user : figures.users) {
     if (const auto found = accounts_.find(user.uid); found != accounts_.end()) forget_read_descriptors(found->second);
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 
 namespace tensord::daemon {
 

@@ -25,7 +25,7 @@ std::set<broker::SegmentId> Server::recover_segments(const broker::State& state)
 }
 
 void Server::recover(broker::State state, bool restarted) {
-  broker::Remains remains{.links = links_.recover(state.channels), .lost = recover_segments(state)};
+  broker::RecoveredResources remains{.links = links_.recover(state.channels), .lost = recover_segments(state)};
   std::map<broker::ClientId, MappedFile> unreachable;
   for (const auto& [id, client] : state.clients) {
     Fd socket = supervisor_.take(Kept::lifeline, id);

@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 #include "daemon/event_loop.hpp"
 #include "memory/provider.hpp"
 #include "memory/system_memory.hpp"

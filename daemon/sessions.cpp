@@ -143,7 +143,7 @@ Lifeline::News Server::read_lifeline(broker::ClientId id) {
   } else {
     // A nudge that comes while the ledger is being read must not be dismissed with these.
     lifeline.dismiss(news.bytes, account.closer);
-    broker_.nudge(id, monotonic_now());
+    broker_.handle_release_signal(id, monotonic_now());
     carry_out();
   }
   if (account.closer_is_stuck() && account.closer.backlog() > backlog) {
@@ -167,7 +167,7 @@ bool Server::catch_up(broker::ClientId id) {
 void Server::handle_notice(broker::ClientId id, wire::Request notice, std::vector<Fd>& descriptors) {
   if (!may_use_lifeline(notice.call)) return;
   const bool refused = blame::refuses({blame::Suspect::Kind::notice, id, notice.id});
-  const bool is_wanted = broker_.take_notice(id, std::exchange(notice.id, 0)) && !refused;
+  const bool is_wanted = broker_.take_one_way(id, std::exchange(notice.id, 0)) && !refused;
   const auto* forked = std::get_if<wire::Fork>(&notice.call);
   if (forked == nullptr) {
     if (is_wanted) broker_.handle(id, std::move(notice), monotonic_now());
@@ -188,7 +188,7 @@ void Server::end_unless_alive(broker::ClientId id) {
   lingerers_.add(id, now);
   lingering_.set(lingerers_.next_look());
   // It can no longer say when it has released something.
-  broker_.nudge(id, now);
+  broker_.handle_release_signal(id, now);
   carry_out();
 }
 

@@ -256,7 +256,7 @@ void Broker::take_back_cached(Call& call, PoolId pool, Sweep sweep) {
   for (const auto& entry : state_.clients) {
     for_each_hold(entry.first, [&](const Hold& hold) {
       const Buffer& buffer = state_.buffers.at(hold.part.buffer);
-      if (buffer.anchors > 0 || (sweep != Sweep::all_pools && buffer.pool != pool)) return;
+      if (buffer.daemon_refs > 0 || (sweep != Sweep::all_pools && buffer.pool != pool)) return;
       if (sweep != Sweep::user || buffer.charged_to == uid) watch(entry.first, hold.id);
     });
   }
@@ -268,7 +268,7 @@ Broker::Outcome Broker::wait_for_room(const Call& call, const wire::Allocate& al
   if (!expired(call, allocate.timeout)) {
     const Nanos deadline = later_by(call.since, allocate.timeout);
     // Nor does an event tell when the last client lets go of an evictable name.
-    const bool retries = elsewhere || state_.pools[allocate.pool].evictable_anchors > 0;
+    const bool retries = elsewhere || state_.pools[allocate.pool].evictable_refs > 0;
     return Wait{{Topic::Kind::room, allocate.pool},
                 retries ? std::min(deadline, now_ + kRetryInterval) : deadline,
                 least_size(allocate.pool, allocate.length)};

@@ -143,7 +143,7 @@ void Broker::handle(ClientId client, wire::Request request, Nanos now) {
   finish_event();
 }
 
-void Broker::nudge(ClientId client, Nanos now) {
+void Broker::handle_release_signal(ClientId client, Nanos now) {
   begin_event(now);
   collect_returns(client);
   collect_releases(client);

@@ -4,10 +4,10 @@
 #include <unordered_map>
 
 #include "base/sizes.hpp"
-#include "broker/figures.hpp"
 #include "broker/leftovers.hpp"
+#include "broker/metrics_snapshot.hpp"
 #include "broker/pool_config.hpp"
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 #include "broker/user_limits.hpp"
 #include "broker/waits.hpp"
 
@@ -51,7 +51,7 @@ struct Output {
 };
 
 // What the server has found of the daemon before, besides its journal.
-struct Remains {
+struct RecoveredResources {
   std::unordered_map<ClientId, shared::Ledger> ledgers;  // One for each client.
   std::map<LinkId, std::byte*> links;                    // Those whose memory had been made.
   // Segments that could not be had again, and segments that may be in use by someone who is no longer a client.
@@ -69,11 +69,11 @@ class Broker {
   explicit Broker(Settings settings);
 
   // The first event after a restart.
-  void recover(State state, const Remains& remains, Nanos now);
+  void recover(State state, const RecoveredResources& remains, Nanos now);
   // Changes the shared words that could not be changed back. Call it when the output's records can no longer be lost.
   void publish();
   // Whether a one-way request from a lifeline is new. It must then be handled before the output is taken.
-  bool take_notice(ClientId client, std::uint64_t number);
+  bool take_one_way(ClientId client, std::uint64_t number);
   // For a Fork that does not get as far as fork_client().
   void fork_handled(ClientId parent, std::uint64_t number) { forks_handled_.emplace_back(parent, number); }
 
@@ -89,7 +89,7 @@ class Broker {
 
   void handle(ClientId client, wire::Request request, Nanos now);
   // It has released something through its ledger.
-  void nudge(ClientId client, Nanos now);
+  void handle_release_signal(ClientId client, Nanos now);
   void segment_committed(SegmentId segment, Nanos now);
   void segment_failed(SegmentId segment, const wire::Failure& failure, Nanos now);
   // The server has made or inherited the link's memory, which stays mapped until the link is removed.
@@ -107,7 +107,7 @@ class Broker {
   void shrink_tables();
 
   // For metrics. It is an event, because it collects releases first.
-  Figures figures(const Peer& asker, Nanos now);
+  MetricsSnapshot metrics(const Peer& asker, Nanos now);
 
   // With nothing unset.
   [[nodiscard]] UserLimits limits_of(const Peer& peer) const;
@@ -307,8 +307,8 @@ class Broker {
   [[nodiscard]] std::set<BufferId> buffers_on_loan(std::optional<ClientId> borrower = {}) const;
   [[nodiscard]] std::uint64_t pins_taken_by(ClientId client, BufferId buffer) const;
   void mark_all_shared(BufferId buffer);
-  void pin(const Pin& pin, std::uint64_t position);
-  void unpin(const Pin& pin);
+  void pin(const Takeover& pin, std::uint64_t position);
+  void unpin(const Takeover& pin);
   void pin_loans_of(ClientId lender, BufferId buffer);
   void pin_loans_in(LaneId lane, std::uint64_t last_position);
   void pin_loans_on(BufferId buffer);

@@ -149,7 +149,7 @@ void Broker::leave_link(LinkId id, Side side) {
   }
   // Unpinning can end a lent hold, which would pin the loans of an open link again.
   commit(LinkLeft{id, side});
-  for (const auto& [pin, position] : state_.channels.pins_in(incoming)) {
+  for (const auto& [pin, position] : state_.channels.takeovers_in(incoming)) {
     if (position > passed) unpin(pin);
   }
   if (leftovers_.add(id)) {
@@ -165,14 +165,14 @@ void Broker::leave_link(LinkId id, Side side) {
 void Broker::leave_channels(ClientId client) {
   for (const EndId end : values_under(state_.channels.ends_by_client, client)) remove_end(end);
   for (const LaneId lane : state_.channels.lanes_borrowed_by(client)) {
-    for (const auto& entry : state_.channels.pins_in(lane)) unpin(entry.first);
+    for (const auto& entry : state_.channels.takeovers_in(lane)) unpin(entry.first);
     lanes_to_sweep_.insert(lane);
   }
 }
 
 void Broker::remove_link_if_done(LinkId id) {
   const Link& link = state_.channels.links.at(id);
-  if (!link.closed() || state_.channels.has_pins(id)) return;
+  if (!link.closed() || state_.channels.has_takeovers(id)) return;
   for (const Side side : {Side::sender, Side::receiver}) {
     if (!link.party(side).left) add_counts(counts_of_gone_links_[link.party(side).end], id, side);
     charges_told_.erase(shared::lane_id(id, side));
@@ -207,7 +207,7 @@ std::vector<std::uint64_t> Broker::allowances_in(LaneId lane) {
   const Uid uid = peer_of(state_.channels.borrower(lane).client).uid;
   std::vector<std::uint64_t> charges = charges_told_[lane] = charges_of(uid);
   std::set<BufferId> counted;
-  for (const auto& entry : state_.channels.pins_in(lane)) {
+  for (const auto& entry : state_.channels.takeovers_in(lane)) {
     const Buffer& buffer = state_.buffers.at(entry.first.buffer);
     if (buffer.charged_to == uid && counted.insert(entry.first.buffer).second) charges[buffer.pool] -= buffer.size;
   }

@@ -66,7 +66,7 @@ void Broker::expire_names() {
 // With `outside_pool`, it is the system that lacks room, by an unknown amount.
 bool Broker::evict_for(const Call& call, const wire::Allocate& allocate, bool outside_pool) {
   const PoolId pool = allocate.pool;
-  if (state_.pools[pool].evictable_anchors == 0) return false;
+  if (state_.pools[pool].evictable_refs == 0) return false;
   const PoolConfig& config = settings_.pools[pool];
   const PoolUsage& usage = state_.pools[pool];
   const std::uint64_t size = least_size(pool, allocate.length);
@@ -87,7 +87,7 @@ bool Broker::evict_for(const Call& call, const wire::Allocate& allocate, bool ou
   };
   const auto would_help = [&](const Part& part) {
     const Buffer& buffer = state_.buffers.at(part.buffer);
-    return buffer.pool == pool && buffer.anchors == buffer.evictable_anchors && shortfall.eased_by(buffer);
+    return buffer.pool == pool && buffer.daemon_refs == buffer.evictable_refs && shortfall.eased_by(buffer);
   };
   std::vector<std::string> chosen;
   std::map<BufferId, std::uint32_t> anchors_lost;
@@ -99,7 +99,7 @@ bool Broker::evict_for(const Call& call, const wire::Allocate& allocate, bool ou
     chosen.push_back(name);
     for (const Part& part : parts) {
       const Buffer& buffer = state_.buffers.at(part.buffer);
-      if (buffer.pool == pool && ++anchors_lost[part.buffer] == buffer.anchors) shortfall.free(buffer);
+      if (buffer.pool == pool && ++anchors_lost[part.buffer] == buffer.daemon_refs) shortfall.free(buffer);
     }
   }
   if (chosen.empty() || !shortfall.made_up()) return false;

@@ -1,21 +1,21 @@
-#include "broker/figures.hpp"
+#include "broker/metrics_snapshot.hpp"
 
 #include "broker/broker.hpp"
 
 namespace tensord::broker {
 
-Figures Broker::figures(const Peer& asker, Nanos now) {
+MetricsSnapshot Broker::metrics(const Peer& asker, Nanos now) {
   begin_event(now);
   std::vector<wire::PoolRecord> records = pool_records();
-  Figures figures{.clients = state_.clients.size(),
-                  .names = state_.names.size(),
-                  .tickets = state_.tickets.size(),
-                  .waiting = waits_.size(),
-                  .requests = requests_,
-                  .names_expired = names_expired_,
-                  .descriptors = descriptors_in_use(),
-                  .descriptor_budget = settings_.descriptors,
-                  .channels = channels_seen_by(asker)};
+  MetricsSnapshot figures{.clients = state_.clients.size(),
+                          .names = state_.names.size(),
+                          .tickets = state_.tickets.size(),
+                          .waiting = waits_.size(),
+                          .requests = requests_,
+                          .names_expired = names_expired_,
+                          .descriptors = descriptors_in_use(),
+                          .descriptor_budget = settings_.descriptors,
+                          .channels = channels_seen_by(asker)};
   for (PoolId pool = 0; pool < records.size(); ++pool) {
     if (!may(asker, Right::read, pool)) continue;
     std::map<Uid, std::uint64_t> charged = state_.pools[pool].charged;

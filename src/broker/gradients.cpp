@@ -40,7 +40,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::GetGradient& get) {
 
 bool Broker::leads_to(const StoredValue& gradient, BufferId buffer) const {
   // What is nobody's gradient can only be the first link.
-  const bool anchored = state_.buffers.at(buffer).anchors > 0;
+  const bool anchored = state_.buffers.at(buffer).daemon_refs > 0;
   std::unordered_set<BufferId> seen;
   std::vector<const StoredValue*> open{&gradient};
   while (!open.empty()) {

@@ -41,7 +41,7 @@ wire::Grant Broker::grant(ClientId client, Part part) {
   const bool wanted = waits_.any({Topic::Kind::room, buffer.pool}) || settings_.pools[buffer.pool].traits.foreign;
   ledgers_.at(client).grant(
       hold.id, buffer.length,
-      shared::kTouched | (buffer.anchors > 0 ? shared::kElsewhere : 0) | (wanted ? shared::kWatched : 0));
+      shared::kTouched | (buffer.daemon_refs > 0 ? shared::kElsewhere : 0) | (wanted ? shared::kWatched : 0));
   commit(HoldAdded{client, hold.id, part});
   return describe(hold);
 }
@@ -112,7 +112,7 @@ void Broker::mark_shared(ClientId client, HoldId hold) {
   // Sending froze it, and only now is there anyone to tell.
   if (writable && seen.has(shared::kLent)) commit(HoldChanged{client, hold, false});
   const Buffer& buffer = state_.buffers.at(id);
-  if (!writable || buffer.holds.size() > 1 || buffer.anchors > state_.channels.pins_on(id).size()) return;
+  if (!writable || buffer.holds.size() > 1 || buffer.daemon_refs > state_.channels.takeovers_on(id).size()) return;
   const std::uint64_t length = std::min(ledger.entry(hold).length.load(std::memory_order_relaxed), buffer.size);
   if (length != buffer.length) commit(LengthChanged{id, length});
 }
@@ -131,7 +131,7 @@ bool Broker::revoke(ClientId client, HoldId hold, shared::HoldWord seen) {
     ledger.header().revocations.fetch_add(1, std::memory_order_release);
     // The client counted it as returned when it cached it, and freeing it will count it again.
     const Buffer& buffer = state_.buffers.at(state_.clients.at(client).find_hold(hold)->part.buffer);
-    if (buffer.anchors == 0 && buffer.holds.size() == 1 && !state_.segments.at(buffer.place.segment).tainted) {
+    if (buffer.daemon_refs == 0 && buffer.holds.size() == 1 && !state_.segments.at(buffer.place.segment).tainted) {
       --counters_[buffer.pool].returned;
     }
   }
@@ -153,7 +153,7 @@ void Broker::drop_hold(ClientId client, HoldId hold, shared::HoldWord last) {
   commit(HoldDropped{client, hold});
   if (last.has(shared::kLent)) recharge(id);
   const Buffer& buffer = state_.buffers.at(id);
-  if (buffer.anchors > 0) return;
+  if (buffer.daemon_refs > 0) return;
   if (buffer.holds.empty()) unheld_.push_back(id);
   if (buffer.holds.size() <= 1) waits_.wake({Topic::Kind::sole_holder, id});
 }
@@ -162,7 +162,7 @@ void Broker::drop_hold(ClientId client, HoldId hold, shared::HoldWord last) {
 void Broker::unanchored(const StoredValue& value) {
   for (const Part& part : distinct_parts(value)) {
     const Buffer& buffer = state_.buffers.at(part.buffer);
-    if (buffer.anchors > 0) continue;
+    if (buffer.daemon_refs > 0) continue;
     if (buffer.holds.empty()) unheld_.push_back(part.buffer);
     for (const auto& [client, hold] : std::vector(buffer.holds.begin(), buffer.holds.end())) watch(client, hold);
     waits_.wake({Topic::Kind::sole_holder, part.buffer});
@@ -234,7 +234,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::CountHolders& count) {
   collect_releases_on(id, call.client);
   pin_loans_on(id);
   const Buffer& buffer = state_.buffers.at(id);
-  wire::Holders holders{.others = buffer.anchors - pins_taken_by(call.client, id)};
+  wire::Holders holders{.others = buffer.daemon_refs - pins_taken_by(call.client, id)};
   ClientId previous = 0;
   for (const auto& [client, hold] : buffer.holds) {
     if (client != call.client && client != previous) ++holders.others;
@@ -254,7 +254,7 @@ Broker::Outcome Broker::serve(Call& call, const wire::Reclaim& reclaim) {
   require(call, Right::write, buffer.pool);
   pin_loans_on(hold.part.buffer);
   std::ignore = hold_of(call, reclaim.hold);  // That has ended it if the client had released it meanwhile.
-  if (buffer.anchors == 0 && buffer.holds.size() == 1) {
+  if (buffer.daemon_refs == 0 && buffer.holds.size() == 1) {
     if (!hold.part.writable) commit(HoldChanged{call.client, reclaim.hold, true});
     ledgers_.at(call.client).clear_flags(reclaim.hold, shared::kElsewhere | shared::kLent);
     return wire::Done{};
@@ -263,8 +263,8 @@ Broker::Outcome Broker::serve(Call& call, const wire::Reclaim& reclaim) {
     return Wait{{Topic::Kind::sole_holder, hold.part.buffer}, later_by(call.since, reclaim.timeout)};
   }
   fail(Code::timeout, "the buffer is still held by ",
-       buffer.anchors > 0 ? "a name, a ticket, a message or a tensor whose gradient it is"
-                          : "a client that got or claimed it, or a forked child");
+       buffer.daemon_refs > 0 ? "a name, a ticket, a message or a tensor whose gradient it is"
+                              : "a client that got or claimed it, or a forked child");
 }
 
 }  // namespace tensord::broker

@@ -29,14 +29,14 @@ bool Leftovers::make_room_in(PoolId pool) {
 std::map<std::uint32_t, std::uint64_t> Leftovers::queued_in(LinkId link) const {
   std::map<std::uint32_t, std::uint64_t> queued;
   if (!memory_.contains(link)) return queued;
-  for (const auto& [pin, position] : state_.channels.pins_in(shared::lane_id(link, Side::sender))) {
+  for (const auto& [pin, position] : state_.channels.takeovers_in(shared::lane_id(link, Side::sender))) {
     if (lane(link).loans[pin.loan].word().queued_at(position)) queued[pin.loan] = position;
   }
   return queued;
 }
 
 bool Leftovers::lies_in(LinkId link, PoolId pool) const {
-  return std::ranges::any_of(state_.channels.pins_in(shared::lane_id(link, Side::sender)),
+  return std::ranges::any_of(state_.channels.takeovers_in(shared::lane_id(link, Side::sender)),
                              [&](const auto& pinned) { return state_.buffers.at(pinned.first.buffer).pool == pool; });
 }
 

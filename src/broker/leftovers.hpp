@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 
 namespace tensord::broker {
 

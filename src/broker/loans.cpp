@@ -46,12 +46,12 @@ bool Broker::on_loan(LaneId lane, BufferId id) const {
   const auto buffer = state_.buffers.find(id);
   if (buffer == state_.buffers.end()) return false;
   const ChannelState& channels = state_.channels;
-  const std::vector<Pin> pins = channels.pins_on(id);
+  const std::vector<Takeover> pins = channels.takeovers_on(id);
   std::set<ClientId> asked;
   for (std::vector<LaneId> open{lane}; !open.empty();) {
     const LaneId next = open.back();
     open.pop_back();
-    if (std::any_of(pins.begin(), pins.end(), [&](const Pin& pin) { return pin.lane == next; })) return true;
+    if (std::any_of(pins.begin(), pins.end(), [&](const Takeover& pin) { return pin.lane == next; })) return true;
     if (channels.links.at(shared::link_of(next)).closed()) continue;
     bool named = false;
     for_each_loan(next, [&](const auto& /*lane*/, auto /*index*/, const LoanCopy& loan) { named |= names(loan, id); });
@@ -76,17 +76,17 @@ void Broker::mark_all_shared(BufferId buffer) {
   }
 }
 
-void Broker::pin(const Pin& pin, std::uint64_t position) {
-  const auto existing = state_.channels.pins.find(pin);
-  if (existing != state_.channels.pins.end() && existing->second == position) return;
-  const LoanState state = lane_of(pin.lane)->loans[pin.loan].pin().state_at(position);
+void Broker::pin(const Takeover& pin, std::uint64_t position) {
+  const auto existing = state_.channels.takeovers.find(pin);
+  if (existing != state_.channels.takeovers.end() && existing->second == position) return;
+  const LoanState state = lane_of(pin.lane)->loans[pin.loan].take_over().state_at(position);
   if (state == LoanState::returned) return;
   mark_all_shared(pin.buffer);
   commit(LoanPinned{pin, position});
   if (state == LoanState::relayed) lanes_to_sweep_.insert(pin.lane);
 }
 
-void Broker::unpin(const Pin& pin) {
+void Broker::unpin(const Takeover& pin) {
   commit(LoanUnpinned{pin});
   unanchored({{{pin.buffer}}});
   recharge(pin.buffer);
@@ -119,18 +119,19 @@ void Broker::pin_loans_on(BufferId buffer) {
   for (const auto& [client, hold] : state_.buffers.at(buffer).holds) {
     if (is_lent(ledgers_.at(client).read(hold))) pin_loans_of(client, buffer);
   }
-  for (const Pin& pin : state_.channels.pins_on(buffer)) lanes_to_sweep_.insert(pin.lane);
+  for (const Takeover& pin : state_.channels.takeovers_on(buffer)) lanes_to_sweep_.insert(pin.lane);
   sweep_lanes();
 }
 
 void Broker::collect_returns(ClientId client) {
   for (const LaneId lane : state_.channels.lanes_lent_by(client)) {
-    if (state_.channels.has_pins(shared::link_of(lane))) lanes_to_sweep_.insert({lane, ChannelState::reverse(lane)});
+    if (state_.channels.has_takeovers(shared::link_of(lane)))
+      lanes_to_sweep_.insert({lane, ChannelState::reverse(lane)});
   }
 }
 
 void Broker::collect_all_returns() {
-  const auto& pins = state_.channels.pins;
+  const auto& pins = state_.channels.takeovers;
   for (auto at = pins.begin(); at != pins.end(); at = pins.lower_bound({at->first.lane + 1})) {
     lanes_to_sweep_.insert(at->first.lane);
   }
@@ -141,7 +142,7 @@ void Broker::sweep_lanes() {
     const LaneId id = lanes_to_sweep_.extract(lanes_to_sweep_.begin()).value();
     if (!state_.channels.links.contains(shared::link_of(id))) continue;
     const std::optional<shared::Lane> lane = lane_of(id);
-    for (const auto& [pin, position] : state_.channels.pins_in(id)) {
+    for (const auto& [pin, position] : state_.channels.takeovers_in(id)) {
       const LoanState state = lane ? lane->loans[pin.loan].word().state_at(position) : LoanState::out;
       if (state == LoanState::relayed) end_relay(id, pin.loan, position);
       if (state != LoanState::out) unpin(pin);
@@ -162,12 +163,12 @@ void Broker::end_relay(LaneId lane, std::uint32_t loan, std::uint64_t position) 
 
 void Broker::recharge(BufferId id) {
   const Buffer& buffer = state_.buffers.at(id);
-  const std::vector<Pin> pins = state_.channels.pins_on(id);
-  if (buffer.anchors > pins.size()) return;
+  const std::vector<Takeover> pins = state_.channels.takeovers_on(id);
+  if (buffer.daemon_refs > pins.size()) return;
   std::vector<Uid> keepers;
   keepers.reserve(buffer.holds.size() + pins.size());
   for (const auto& entry : buffer.holds) keepers.push_back(peer_of(entry.first).uid);
-  for (const Pin& pin : pins) keepers.push_back(peer_of(state_.channels.borrower(pin.lane).client).uid);
+  for (const Takeover& pin : pins) keepers.push_back(peer_of(state_.channels.borrower(pin.lane).client).uid);
   if (keepers.empty() || std::count(keepers.begin(), keepers.end(), buffer.charged_to) != 0) return;
   commit(BufferRecharged{id, keepers.front()});
   waits_.wake({Topic::Kind::room, buffer.pool});
@@ -182,7 +183,7 @@ std::set<BufferId> Broker::buffers_on_loan(std::optional<ClientId> borrower) con
   }
   std::set<BufferId> buffers;
   for (const LaneId lane : lanes) {
-    for (const auto& entry : state_.channels.pins_in(lane)) buffers.insert(entry.first.buffer);
+    for (const auto& entry : state_.channels.takeovers_in(lane)) buffers.insert(entry.first.buffer);
     if (state_.channels.links.at(shared::link_of(lane)).closed()) continue;
     for_each_loan(lane, [&](const auto& /*lane*/, auto /*index*/, const LoanCopy& loan) {
       for (const BufferId buffer : loan.buffers()) {
@@ -195,11 +196,11 @@ std::set<BufferId> Broker::buffers_on_loan(std::optional<ClientId> borrower) con
 
 // What a client has taken it counts itself, by its handles.
 std::uint64_t Broker::pins_taken_by(ClientId client, BufferId buffer) const {
-  const std::vector<Pin> pins = state_.channels.pins_on(buffer);
-  return std::count_if(pins.begin(), pins.end(), [&](const Pin& pin) {
+  const std::vector<Takeover> pins = state_.channels.takeovers_on(buffer);
+  return std::count_if(pins.begin(), pins.end(), [&](const Takeover& pin) {
     const std::optional<shared::Lane> lane = lane_of(pin.lane);
     return lane && state_.channels.borrower(pin.lane).client == client &&
-           state_.channels.pins.at(pin) <= lane->header->passed.load();
+           state_.channels.takeovers.at(pin) <= lane->header->passed.load();
   });
 }
 

@@ -31,7 +31,7 @@ void Broker::publish() {
   }
 }
 
-void Broker::recover(State state, const Remains& remains, Nanos now) {
+void Broker::recover(State state, const RecoveredResources& remains, Nanos now) {
   const std::set<SegmentId>& lost = remains.lost;
   state_ = std::move(state);
   ledgers_ = remains.ledgers;
@@ -72,7 +72,7 @@ void Broker::reconcile(ClientId client) {
       taint(buffer.place.segment);
     }
     if (seen.state != shared::HoldState::cached && revoke(client, hold.id, seen)) return;
-    if (buffer.anchors > 0 || buffer.holds.size() > 1) ledger.set_flags(hold.id, shared::kElsewhere);
+    if (buffer.daemon_refs > 0 || buffer.holds.size() > 1) ledger.set_flags(hold.id, shared::kElsewhere);
     // From its cache, a writer that the config no longer has would go on allocating without asking.
     if (hold.part.writable && (settings_.pools[buffer.pool].removed || !may_write(client, buffer.pool))) {
       watch(client, hold.id);
@@ -86,7 +86,7 @@ void Broker::reconcile_loans() {
   for (const auto& entry : state_.channels.by_lender) {
     const LaneId lane = entry.second;
     for_each_loan(lane, [&](const auto& /*lane*/, std::uint32_t index, const shared::LoanCopy& loan) {
-      if (loan.word.pinned()) end_relay(lane, index, loan.word.position());
+      if (loan.word.taken_over()) end_relay(lane, index, loan.word.position());
     });
   }
   for (const auto& entry : state_.channels.links) leftovers_.add(entry.first);
@@ -118,8 +118,8 @@ void Broker::remove_anchors_in(const std::set<SegmentId>& lost) {
   remove_lost(state_.gradients, std::identity(), [](GradientKey key) { return GradientRemoved{key}; });
 }
 
-bool Broker::take_notice(ClientId client, std::uint64_t number) {
-  if (number <= state_.clients.at(client).last_notice) return false;
+bool Broker::take_one_way(ClientId client, std::uint64_t number) {
+  if (number <= state_.clients.at(client).last_one_way) return false;
   commit(NoticeTaken{client, number});
   return true;
 }

@@ -69,7 +69,7 @@ std::vector<wire::PoolRecord> Broker::pool_records() {
     }
     for_each_hold(client, [&, ledger = ledger](const Hold& hold) {
       const Buffer& buffer = state_.buffers.at(hold.part.buffer);
-      if (buffer.anchors > 0 || buffer.holds.size() > 1) return;
+      if (buffer.daemon_refs > 0 || buffer.holds.size() > 1) return;
       wire::PoolRecord& record = records[buffer.pool];
       record.used_bytes -= buffer.length;
       if (ledger.read(hold.id).state == HoldState::in_use || lent.contains(hold.part.buffer)) {

@@ -5,7 +5,7 @@
 #include <set>
 #include <tuple>
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 
 namespace tensord::broker {
 

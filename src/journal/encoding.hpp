@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 #include "journal/pool_identity.hpp"
 
 // The contents of the journal's entries, as journal.hpp specifies them.

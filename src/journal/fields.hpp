@@ -5,7 +5,7 @@
 #include <boost/preprocessor/variadic/size.hpp>
 #include <boost/preprocessor/variadic/to_seq.hpp>
 
-#include "broker/records.hpp"
+#include "broker/state/records.hpp"
 #include "journal/pool_identity.hpp"
 
 // The number of each kind of record in the journal, and the order of each struct's fields: see journal.hpp. The
@@ -49,7 +49,7 @@ STRUCT(shared::LinkTerms, latest, depth, max_held)
 STRUCT(broker::End, client, channel, side, terms, since, ever_linked)
 STRUCT(broker::Party, end, client, left)
 STRUCT(broker::Link, sender, receiver, terms)
-STRUCT(broker::Pin, lane, loan, buffer)
+STRUCT(broker::Takeover, lane, loan, buffer)
 STRUCT(wire::Content, bundle, tensors, index, index_in_buffer, annotations)
 STRUCT(wire::Grant, hold, buffer, pool, segment, offset, length, size, cell, writable, frozen, zeroed)
 STRUCT(wire::Grants, grants)

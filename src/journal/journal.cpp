@@ -8,7 +8,7 @@
 
 #include "base/fail.hpp"
 #include "base/sizes.hpp"
-#include "broker/snapshot.hpp"
+#include "broker/state/snapshot.hpp"
 #include "shared/ledger.hpp"
 
 namespace tensord::journal {

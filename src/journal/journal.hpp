@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/mapped_file.hpp"
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 #include "journal/encoding.hpp"
 
 // The journal: the broker's records, in memory that outlives the daemon. This header is its specification.

@@ -67,15 +67,16 @@ struct Entry {
 //   borrower:  sets kTaken            takes a `latest` message, which is its own only if this wins over the drop
 //              out      -> relayed    it has let go, but has lent a buffer on, and that loan is not back
 //              any      -> returned
-//   daemon:    sets kPinned
-//              relayed  -> returned   once it has pinned the loans further on
+//   daemon:    sets kTakenOver
+//              relayed  -> returned   once it has taken over the loans further on
 //              out      -> returned   drops a `latest` message as its lender would, once that has left
 enum class LoanState : std::uint8_t { returned = 0, out = 1, relayed = 2 };
 
 inline constexpr std::uint64_t kLoanStateMask = 3;
 inline constexpr std::uint64_t kTaken = 4;
-// The daemon counts the loan as a holder. Whoever then changes its state writes a byte to their own lifeline.
-inline constexpr std::uint64_t kPinned = 8;
+// The daemon keeps the buffers alive in the lender's place. Whoever then changes the loan's state writes a byte to
+// their own lifeline.
+inline constexpr std::uint64_t kTakenOver = 8;
 
 struct LoanWord {
   std::uint64_t bits = 0;
@@ -83,7 +84,7 @@ struct LoanWord {
   [[nodiscard]] std::uint64_t position() const { return bits >> 8; }
   [[nodiscard]] LoanState state() const { return static_cast<LoanState>(bits & kLoanStateMask); }
   [[nodiscard]] LoanState state_at(std::uint64_t at) const { return position() == at ? state() : LoanState::returned; }
-  [[nodiscard]] bool pinned() const { return (bits & kPinned) != 0; }
+  [[nodiscard]] bool taken_over() const { return (bits & kTakenOver) != 0; }
   // In a `latest` lane: neither taken nor dropped.
   [[nodiscard]] bool queued_at(std::uint64_t at) const {
     return state_at(at) == LoanState::out && (bits & kTaken) == 0;
@@ -133,7 +134,7 @@ class alignas(256) Loan {
     for (; copy.parts < parts && copy.parts < kMaxLoanParts; ++copy.parts) copy.ids[copy.parts] = buffers_[copy.parts];
     return copy;
   }
-  LoanWord pin() { return {word_.fetch_or(kPinned)}; }
+  LoanWord take_over() { return {word_.fetch_or(kTakenOver)}; }
   void end_relay(LoanWord seen) { word_.compare_exchange_strong(seen.bits, seen.bits & ~kLoanStateMask); }
 
  private:
@@ -143,7 +144,7 @@ class alignas(256) Loan {
   std::optional<LoanWord> change_queued(std::uint64_t position, std::uint64_t clear, std::uint64_t set) {
     const std::uint64_t queued = position << 8 | static_cast<std::uint64_t>(LoanState::out);
     std::uint64_t bits = queued;
-    for (int attempt = 0; attempt < kAttempts && (bits & ~kPinned) == queued; ++attempt) {
+    for (int attempt = 0; attempt < kAttempts && (bits & ~kTakenOver) == queued; ++attempt) {
       if (word_.compare_exchange_strong(bits, (bits & ~clear) | set)) return LoanWord{bits};
     }
     return std::nullopt;
@@ -167,22 +168,22 @@ struct LaneHeader {
   std::atomic<std::uint64_t> let_go;  // Rises with each loan that it relays or returns.
 };
 
-// How one side sleeps. It sets what it waits for and how to wake it, and then looks once more. The other side makes
-// its change and then looks at the bell; if that waits for such a change, it clears the low byte, adds kBellRung and
-// wakes the sleeper. The daemon rings it too, for anything.
-struct alignas(128) Bell {
+// The word by which one side is woken. Before it sleeps, that side sets what it waits for and how to wake it, and then
+// looks for work once more. The other side makes its change and then reads the word. If the sleeper waits for such a
+// change, it clears the low byte, adds kWakeStep and wakes the sleeper. The daemon does the same for any change.
+struct alignas(128) WakeWord {
   std::atomic<std::uint32_t> word;
 };
 
 inline constexpr std::uint32_t kForMessage = 1;
 inline constexpr std::uint32_t kForRoom = 2;
-inline constexpr std::uint32_t kByFutex = 4;   // On the bell's word.
+inline constexpr std::uint32_t kByFutex = 4;   // On the wake word.
 inline constexpr std::uint32_t kBySocket = 8;  // By a byte on the link's socket pair.
-inline constexpr std::uint32_t kBellRung = 256;
+inline constexpr std::uint32_t kWakeStep = 256;
 
 struct LinkHeader {
-  Bell bells[2];        // By the side that sleeps.
-  LaneHeader lanes[2];  // By the side that lends.
+  WakeWord wake_words[2];  // By the side that sleeps.
+  LaneHeader lanes[2];     // By the side that lends.
   // The daemon's note to its successors that it has handed the link to the receiver. Only a count of drops rests on it.
   std::atomic<std::uint32_t> receiver_has_it;
 };
@@ -215,7 +216,7 @@ class Link {
     return kLinkHeaderBytes + lane_bytes(terms) + lane_bytes(kReplies);
   }
 
-  [[nodiscard]] Bell& bell(Side sleeper) const { return header().bells[static_cast<int>(sleeper)]; }
+  [[nodiscard]] WakeWord& wake_word(Side sleeper) const { return header().wake_words[static_cast<int>(sleeper)]; }
   [[nodiscard]] std::atomic<std::uint32_t>& receiver_has_it() const { return header().receiver_has_it; }
   [[nodiscard]] Lane lane(Side lender) const {
     const bool replies = lender == Side::receiver;
@@ -243,11 +244,11 @@ class Link {
   LinkTerms terms_;
 };
 
-// Rings the bell if its sleeper waits for one of `changes`, and returns how that wants to be woken.
-inline std::uint32_t ring(Bell& bell, std::uint32_t changes) {
-  const std::uint32_t seen = bell.word.load();
+// If the sleeper waits for one of `changes`, marks it as woken and returns how the caller must wake it. Otherwise 0.
+inline std::uint32_t mark_woken(WakeWord& sleeper, std::uint32_t changes) {
+  const std::uint32_t seen = sleeper.word.load();
   if ((seen & changes) == 0) return 0;
-  return bell.word.exchange((seen & ~(kBellRung - 1)) + kBellRung) & (kByFutex | kBySocket);
+  return sleeper.word.exchange((seen & ~(kWakeStep - 1)) + kWakeStep) & (kByFutex | kBySocket);
 }
 
 }  // namespace tensord::shared

@@ -20,9 +20,9 @@ inline constexpr std::array kFeatures{kExpire, kForkWithLoans};
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;
 inline constexpr std::size_t kMaxDescriptors = 16;
-// On a lifeline, this byte begins a notice, which with it is at most this long.
-inline constexpr char kNoticeMark = 0;
-inline constexpr std::size_t kMaxNoticeBytes = 2048;
+// On a lifeline, this byte begins a one-way request (a "notice" in the proto), which with it is at most this long.
+inline constexpr char kOneWayMark = 0;
+inline constexpr std::size_t kMaxOneWayBytes = 2048;
 
 inline constexpr std::size_t kMaxNameBytes = 1024;
 inline constexpr std::size_t kMaxMetaBytes = 64 * kKiB;

@@ -50,7 +50,7 @@ class Desk : public Rig {
   bool granted(broker::RequestId request) { return std::holds_alternative<wire::Grant>(result(request)); }
   // As the client library does.
   void let_go(ClientId client, HoldId hold) {
-    if (!ledger(client).try_cache(hold) && ledger(client).release(hold)) broker.nudge(client, now);
+    if (!ledger(client).try_cache(hold) && ledger(client).release(hold)) broker.handle_release_signal(client, now);
   }
 
   const ClientId alice = add_client({.uid = 1001, .pid = 11, .command = "alice"});

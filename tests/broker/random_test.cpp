@@ -6,7 +6,7 @@
 
 #include "broker/model.hpp"
 #include "broker/rig.hpp"
-#include "broker/snapshot.hpp"
+#include "broker/state/snapshot.hpp"
 #include "journal/encoding.hpp"
 
 namespace tensord::test {
@@ -191,7 +191,7 @@ class Simulation {
   }
 
   void nudge(ClientId client) {
-    rig_.broker.nudge(client, rig_.now);
+    rig_.broker.handle_release_signal(client, rig_.now);
     heard(client);
   }
 
@@ -212,7 +212,7 @@ class Simulation {
     nudge(client);
     change();
     ++last_request_;
-    REQUIRE(rig_.broker.take_notice(client, last_request_) && !rig_.broker.take_notice(client, last_request_));
+    REQUIRE(rig_.broker.take_one_way(client, last_request_) && !rig_.broker.take_one_way(client, last_request_));
     rig_.broker.handle(client, {.call = call}, rig_.now);
     observe();
   }
@@ -288,7 +288,7 @@ class Simulation {
         hold.use == Use::in_use && !client.spoiled_ring && ledger.read(number).has(shared::kElsewhere);
     const bool wakes = ledger.release(number);
     // It may be the last thing that keeps the buffer, or that keeps another holder from reclaiming it.
-    if (was_shared && rig_.broker.state().buffers.at(hold.part.buffer).anchors == 0) REQUIRE(wakes);
+    if (was_shared && rig_.broker.state().buffers.at(hold.part.buffer).daemon_refs == 0) REQUIRE(wakes);
     client.owes_nudge |= wakes;
     hold.use = hold.use == Use::garbage || client.spoiled_ring ? Use::garbage : Use::released;
     client.owes_nudge&& chance(80) ? nudge(id) : observe();
@@ -297,7 +297,7 @@ class Simulation {
   // What a client may cache, it will write again without asking.
   void require_private(BufferId id) {
     const broker::Buffer& buffer = rig_.broker.state().buffers.at(id);
-    REQUIRE(buffer.holds.size() == 1 && buffer.anchors == 0 && !model_.settings.pools[buffer.pool].traits.foreign);
+    REQUIRE(buffer.holds.size() == 1 && buffer.daemon_refs == 0 && !model_.settings.pools[buffer.pool].traits.foreign);
     for (const auto& [key, gradient] : model_.gradients) REQUIRE(key.first != id);
     observe();
   }

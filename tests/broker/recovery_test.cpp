@@ -22,7 +22,7 @@ class Recovery : public testing::Test {
     desk.result(0);
     desk.broker.publish();
     const broker::State journalled = desk.broker.state();
-    broker::Remains remains;
+    broker::RecoveredResources remains;
     for (const auto& [id, client] : journalled.clients) remains.ledgers[id] = desk.ledger(id);
     event();
     desk.broker.output() = {};
@@ -58,7 +58,7 @@ TEST_F(Recovery, CacheThatNobodyTouchedStays) {
 
 TEST_F(Recovery, ReleaseWhoseNudgeWasTakenFreesItsBuffer) {
   ASSERT_FALSE(desk.ledger(alice).release(desk.allocate(kMiB)));
-  lose([&] { desk.broker.nudge(alice, desk.now); });
+  lose([&] { desk.broker.handle_release_signal(alice, desk.now); });
   EXPECT_TRUE(state().buffers.empty());
 }
 

@@ -1,6 +1,6 @@
 // A journal can hold records that no broker made. Its reader reports those for which the state throws out_of_range.
 
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 
 #include <gtest/gtest.h>
 

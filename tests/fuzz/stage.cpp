@@ -40,7 +40,7 @@ wire::Result Stage::send(std::size_t actor, wire::Request request) {
 }
 
 void Stage::nudge(std::size_t actor) {
-  broker.nudge(actors.at(actor), now);
+  broker.handle_release_signal(actors.at(actor), now);
   settle();
 }
 
@@ -104,7 +104,7 @@ void Stage::finish() {
   broker::State rebuilt(state.pools.size());
   for (std::string_view rest = records.view(); !rest.empty();) rebuilt.apply(journal::decode_record(rest));
   INSIST(rebuilt == state);
-  INSIST(state.buffers.at(kept_.buffer).holds.size() == 1 && state.buffers.at(kept_.buffer).anchors == 0);
+  INSIST(state.buffers.at(kept_.buffer).holds.size() == 1 && state.buffers.at(kept_.buffer).daemon_refs == 0);
   INSIST(ledger(bystander_).read(kept_.hold).state == shared::HoldState::in_use);
 
   for (const broker::ClientId actor : actors) {
@@ -113,7 +113,7 @@ void Stage::finish() {
   }
   actors.fill(bystander_);
   while (!state.names.empty()) INSIST(ask(0, wire::Remove{state.names.begin()->first}) == wire::Result(wire::Done()));
-  INSIST(state.channels.ends.empty() && state.channels.links.empty() && state.channels.pins.empty());
+  INSIST(state.channels.ends.empty() && state.channels.links.empty() && state.channels.takeovers.empty());
   INSIST(state.buffers.size() == 1 || !state.tickets.empty());
 }
 

@@ -88,7 +88,7 @@ TEST_F(Culprit, OnALifelineIsDroppedAndWhatFollowsItIsNot) {
   for (const wire::Call& call :
        {wire::Call(wire::Resign{"fault/resign"}), wire::Call(wire::Resign{"fault/resign with an error"}),
         wire::Call(wire::Release{{raw.allocate(1).hold}})}) {
-    notices += wire::kNoticeMark;
+    notices += wire::kOneWayMark;
     wire::append_frame(wire::Request{.id = ++number, .call = call}, notices);
   }
   ASSERT_TRUE(wire::send_all(raw.lifeline.get(), notices));

@@ -228,7 +228,7 @@ void Borrower::return_strays(bool damaged) noexcept {
 }
 
 void Borrower::announce(shared::LoanWord was) noexcept {
-  if (was.pinned()) link_.session().signal_release();
+  if (was.taken_over()) link_.session().signal_release();
   lane_.header->let_go.store(++let_go_);
   link_.ring(shared::kForRoom);
 }

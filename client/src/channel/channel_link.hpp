@@ -41,12 +41,12 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
   [[nodiscard]] Session& session() const { return session_; }
   [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] const KeptFd& socket() const { return socket_; }
-  [[nodiscard]] shared::Bell& own_wake_word() const { return view_.bell(side_); }
+  [[nodiscard]] shared::WakeWord& own_wake_word() const { return view_.wake_word(side_); }
 
   // Wakes the other side if it waits for one of these changes, which a sequentially consistent write or fence precedes.
   void ring(std::uint32_t changes) const {
-    shared::Bell& wake_word = view_.bell(other(side_));
-    const std::uint32_t how = shared::ring(wake_word, changes);
+    shared::WakeWord& wake_word = view_.wake_word(other(side_));
+    const std::uint32_t how = shared::mark_woken(wake_word, changes);
     if ((how & shared::kByFutex) != 0) shared::futex_wake_all(wake_word.word);
     if ((how & shared::kBySocket) != 0 && socket_) ring_by_socket();
   }

@@ -73,7 +73,7 @@ void Lender::drop_oldest() {
   const std::optional<shared::LoanWord> was = lane_.loans[out->loan].drop(position);
   if (!was) return;
   count_drop();
-  if (was->pinned()) link_.session().signal_release();
+  if (was->taken_over()) link_.session().signal_release();
   if (out->request) dropped_requests.push_back(out->sequence);
   take_back(*out);
   out_.erase(out);

@@ -123,8 +123,8 @@ bool Sleeper::daemon_is_there() const {
 void Sleeper::interrupt() {
   ++interruptions_;
   if (!uses_futex()) return static_cast<void>(::eventfd_write(interruption_.get(), 1));
-  shared::Bell& wake_word = links_.front()->own_wake_word();
-  wake_word.word.fetch_add(shared::kBellRung);
+  shared::WakeWord& wake_word = links_.front()->own_wake_word();
+  wake_word.word.fetch_add(shared::kWakeStep);
   shared::futex_wake_all(wake_word.word);
 }
 

@@ -15,7 +15,7 @@ namespace tensord::detail {
 namespace {
 
 // A hold takes up to ten bytes.
-constexpr std::size_t kHoldsInOneRelease = (wire::kMaxNoticeBytes - 48) / 10;
+constexpr std::size_t kHoldsInOneRelease = (wire::kMaxOneWayBytes - 48) / 10;
 
 // As the kernel counts them: a write takes some hundred bytes, however short it is.
 int unread_bytes(int socket) {
@@ -80,7 +80,7 @@ void Lifeline::send_backlog() noexcept {
 
 // A write this short is never split.
 bool Lifeline::send(const wire::Call& request, std::span<const int> descriptors) {
-  std::string bytes(1, wire::kNoticeMark);
+  std::string bytes(1, wire::kOneWayMark);
   wire::append_frame(
       wire::Request{
           .id = ++last_one_way_id_, .descriptors = static_cast<std::uint32_t>(descriptors.size()), .call = request},

@@ -1,4 +1,4 @@
-#include "broker/snapshot.hpp"
+#include "broker/state/snapshot.hpp"
 
 #include <algorithm>
 
@@ -35,7 +35,7 @@ void emit_memory(const State& state, const Emit& emit) {
 void emit_clients(const State& state, const Emit& emit) {
   for (const auto& [id, client] : state.clients) {
     emit(ClientAdded{id, client.peer, client.secret, client.lock_token, client.since});
-    if (client.last_notice != 0) emit(NoticeTaken{id, client.last_notice});
+    if (client.last_one_way != 0) emit(NoticeTaken{id, client.last_one_way});
     for (const Hold& hold : client.holds) {
       if (hold.live()) emit(HoldAdded{id, hold.id, hold.part});
       if (!hold.live() && hold.id != 0) emit(SlotUsed{id, hold.id});
@@ -45,7 +45,7 @@ void emit_clients(const State& state, const Emit& emit) {
   }
 }
 
-void emit_anchors(const State& state, const Emit& emit) {
+void emit_objects(const State& state, const Emit& emit) {
   // One record for all, whose strings keep their memory: there may be millions.
   Record record = NameSet{};
   // The order of their revisions is about that of their memory, which is much quicker to read than the table's.
@@ -63,7 +63,7 @@ void emit_anchors(const State& state, const Emit& emit) {
 void emit_channels(const ChannelState& channels, const Emit& emit) {
   for (const auto& [id, end] : channels.ends) emit(EndAdded{id, end});
   for (const auto& [id, link] : channels.links) emit(LinkAdded{id, link});
-  for (const auto& [pin, position] : channels.pins) emit(LoanPinned{pin, position});
+  for (const auto& [takeover, position] : channels.takeovers) emit(LoanPinned{takeover, position});
 }
 
 }  // namespace
@@ -72,7 +72,7 @@ void snapshot(const State& state, const Emit& emit) {
   emit(CountersRaised{state.last_id, state.last_revision});
   emit_memory(state, emit);
   emit_clients(state, emit);
-  emit_anchors(state, emit);
+  emit_objects(state, emit);
   emit_channels(state.channels, emit);
 }
 

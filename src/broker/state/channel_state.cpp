@@ -1,4 +1,4 @@
-#include "broker/channel_state.hpp"
+#include "broker/state/channel_state.hpp"
 
 namespace tensord::broker {
 
@@ -46,13 +46,13 @@ void ChannelState::apply(const LinkRemoved& removed) {
 }
 
 bool ChannelState::apply(const LoanPinned& pinned) {
-  pins[pinned.pin] = pinned.position;
-  return pins_by_buffer.emplace(pinned.pin.buffer, pinned.pin).second;
+  takeovers[pinned.pin] = pinned.position;
+  return takeovers_by_buffer.emplace(pinned.pin.buffer, pinned.pin).second;
 }
 
 void ChannelState::apply(const LoanUnpinned& unpinned) {
-  pins.erase(unpinned.pin);
-  pins_by_buffer.erase({unpinned.pin.buffer, unpinned.pin});
+  takeovers.erase(unpinned.pin);
+  takeovers_by_buffer.erase({unpinned.pin.buffer, unpinned.pin});
 }
 
 std::vector<LaneId> ChannelState::lanes_borrowed_by(std::uint64_t client) const {
@@ -61,13 +61,13 @@ std::vector<LaneId> ChannelState::lanes_borrowed_by(std::uint64_t client) const 
   return lanes;
 }
 
-std::vector<std::pair<Pin, std::uint64_t>> ChannelState::pins_in(LaneId lane) const {
-  return {pins.lower_bound({lane}), pins.lower_bound({lane + 1})};
+std::vector<std::pair<Takeover, std::uint64_t>> ChannelState::takeovers_in(LaneId lane) const {
+  return {takeovers.lower_bound({lane}), takeovers.lower_bound({lane + 1})};
 }
 
-bool ChannelState::has_pins(LinkId link) const {
-  const auto first = pins.lower_bound({shared::lane_id(link, Side::sender)});
-  return first != pins.end() && shared::link_of(first->first.lane) == link;
+bool ChannelState::has_takeovers(LinkId link) const {
+  const auto first = takeovers.lower_bound({shared::lane_id(link, Side::sender)});
+  return first != takeovers.end() && shared::link_of(first->first.lane) == link;
 }
 
 }  // namespace tensord::broker

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 
 namespace tensord::broker {
 

@@ -4,10 +4,10 @@
 #include <map>
 #include <set>
 
-#include "broker/channel_state.hpp"
-#include "broker/free_ranges.hpp"
-#include "broker/records.hpp"
-#include "broker/slots.hpp"
+#include "broker/state/channel_state.hpp"
+#include "broker/state/free_ranges.hpp"
+#include "broker/state/records.hpp"
+#include "broker/state/slots.hpp"
 
 namespace tensord::broker {
 
@@ -31,7 +31,7 @@ struct Client {
   std::uint64_t answer_bytes = 0;
   // For its ends, and for the links on which it receives: receivers must not use up a sender's limit.
   std::uint64_t channel_descriptors = 0;
-  std::uint64_t last_notice = 0;
+  std::uint64_t last_one_way = 0;
   // The imported segments that it watches. Those that no longer exist are for it to hear of.
   std::set<SegmentId> imports;
 
@@ -59,10 +59,10 @@ struct Buffer {
   PoolId pool = 0;
   Uid charged_to = 0;
   std::uint32_t cell = 0;
-  // The names, tickets, gradients and pins that hold it.
-  std::uint32_t anchors = 0;
-  std::uint32_t evictable_anchors = 0;
-  // The holds and anchors through which it can be written. With none it is frozen.
+  // Daemon references: the names, tickets, gradients and takeovers that hold it with no process behind them.
+  std::uint32_t daemon_refs = 0;
+  std::uint32_t evictable_refs = 0;  // Those of them that are evictable names.
+  // The holds and daemon references through which it can be written. With none it is frozen.
   std::uint32_t writers = 0;
   std::set<std::pair<ClientId, HoldId>> holds;
 
@@ -79,7 +79,7 @@ struct PoolUsage {
   FreeRanges gaps;
   Slots cells;  // One for each buffer.
   std::map<Uid, std::uint64_t> charged;
-  std::uint64_t evictable_anchors = 0;
+  std::uint64_t evictable_refs = 0;
 
   bool operator==(const PoolUsage&) const = default;
 };

@@ -1,4 +1,4 @@
-#include "broker/free_ranges.hpp"
+#include "broker/state/free_ranges.hpp"
 
 #include <stdexcept>
 

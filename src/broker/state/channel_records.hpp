@@ -35,7 +35,7 @@ struct Party {
   bool operator==(const Party&) const = default;
 };
 
-// It is closed once either side has left, and then lasts as long as it has a pin.
+// It is closed once either side has left, and then lasts as long as one of its loans is taken over.
 struct Link {
   Party sender;
   Party receiver;
@@ -47,13 +47,13 @@ struct Link {
   bool operator==(const Link&) const = default;
 };
 
-// A loan that anchors one of its buffers, because its lender may no longer do so.
-struct Pin {
+// One buffer of a loan that the daemon keeps alive itself, because the lender may no longer do so.
+struct Takeover {
   LaneId lane = 0;
   std::uint32_t loan = 0;
   std::uint64_t buffer = 0;
 
-  auto operator<=>(const Pin&) const = default;
+  auto operator<=>(const Takeover&) const = default;
 };
 
 struct EndAdded {
@@ -80,14 +80,15 @@ struct LinkRemoved {
   LinkId link;
 };
 
-// If the pin exists, only its position changes.
+// The daemon takes a loan over. If it has done so before, only the position changes. This record and the next keep the
+// names that released journals are described with.
 struct LoanPinned {
-  Pin pin;
+  Takeover pin;
   std::uint64_t position;
 };
 
 struct LoanUnpinned {
-  Pin pin;
+  Takeover pin;
 };
 
 // The user who sent it has let go, so it counts against the quota of one who keeps it.

@@ -4,7 +4,7 @@
 #include <set>
 #include <vector>
 
-#include "broker/channel_records.hpp"
+#include "broker/state/channel_records.hpp"
 
 namespace tensord::broker {
 
@@ -24,7 +24,7 @@ struct ChannelState {
   void apply(const LinkAdded& added);
   void apply(const LinkLeft& left);
   void apply(const LinkRemoved& removed);
-  // Returns whether the pin is new.
+  // Returns whether the takeover is new.
   bool apply(const LoanPinned& pinned);
   void apply(const LoanUnpinned& unpinned);
 
@@ -37,9 +37,11 @@ struct ChannelState {
   }
   [[nodiscard]] std::vector<LaneId> lanes_borrowed_by(std::uint64_t client) const;
   // With their positions.
-  [[nodiscard]] std::vector<std::pair<Pin, std::uint64_t>> pins_in(LaneId lane) const;
-  [[nodiscard]] std::vector<Pin> pins_on(std::uint64_t buffer) const { return values_under(pins_by_buffer, buffer); }
-  [[nodiscard]] bool has_pins(LinkId link) const;
+  [[nodiscard]] std::vector<std::pair<Takeover, std::uint64_t>> takeovers_in(LaneId lane) const;
+  [[nodiscard]] std::vector<Takeover> takeovers_on(std::uint64_t buffer) const {
+    return values_under(takeovers_by_buffer, buffer);
+  }
+  [[nodiscard]] bool has_takeovers(LinkId link) const;
   // What the daemon keeps open for them: a socket pair for each, and each link's memory. A closed link has no sockets.
   static constexpr std::uint64_t kSocketsOfLink = 2;
   static constexpr std::uint64_t descriptors_for(std::uint64_t ends, std::uint64_t links) {
@@ -55,14 +57,14 @@ struct ChannelState {
 
   std::map<EndId, End> ends;
   std::map<LinkId, Link> links;
-  std::map<Pin, std::uint64_t> pins;
+  std::map<Takeover, std::uint64_t> takeovers;  // With the positions of their messages.
 
   std::uint64_t closed_links = 0;
   std::set<std::pair<std::string, EndId>> ends_by_channel;
   std::set<std::pair<std::uint64_t, EndId>> ends_by_client;
   std::set<std::pair<EndId, LinkId>> links_by_end;
   std::set<std::pair<std::uint64_t, LaneId>> by_lender;
-  std::set<std::pair<std::uint64_t, Pin>> pins_by_buffer;
+  std::set<std::pair<std::uint64_t, Takeover>> takeovers_by_buffer;
 };
 
 }  // namespace tensord::broker

@@ -3,13 +3,13 @@
 #include <map>
 #include <vector>
 
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 #include "broker/user_limits.hpp"
 
 namespace tensord::broker {
 
 // What the broker has to say for metrics, as far as one user may see it.
-struct Figures {
+struct MetricsSnapshot {
   struct Pool {
     wire::PoolRecord record;
     std::optional<std::uint64_t> quota;

@@ -1,4 +1,4 @@
-#include "broker/state.hpp"
+#include "broker/state/state.hpp"
 
 #include <algorithm>
 
@@ -45,7 +45,7 @@ class Applier {
     client.peer = changed.peer;
     count(client, +1);
   }
-  void operator()(const NoticeTaken& taken) { state_.clients.at(taken.client).last_notice = taken.number; }
+  void operator()(const NoticeTaken& taken) { state_.clients.at(taken.client).last_one_way = taken.number; }
   void operator()(const ClientRemoved& removed) {
     const Client& client = state_.clients.at(removed.client);
     count(client, -1);
@@ -266,12 +266,12 @@ class Applier {
   }
 
   void operator()(const LoanPinned& pinned) {
-    if (state_.channels.apply(pinned)) ++state_.buffers.at(pinned.pin.buffer).anchors;
+    if (state_.channels.apply(pinned)) ++state_.buffers.at(pinned.pin.buffer).daemon_refs;
   }
 
   void operator()(const LoanUnpinned& unpinned) {
     state_.channels.apply(unpinned);
-    --state_.buffers.at(unpinned.pin.buffer).anchors;
+    --state_.buffers.at(unpinned.pin.buffer).daemon_refs;
   }
 
   void operator()(const BufferRecharged& recharged) {
@@ -331,17 +331,17 @@ class Applier {
     list(state_.evictable_names, name.used);
     for (const Part& part : distinct_parts(name.value)) {
       Buffer& buffer = state_.buffers.at(part.buffer);
-      buffer.evictable_anchors += sign;
-      state_.pools[buffer.pool].evictable_anchors += sign;
+      buffer.evictable_refs += sign;
+      state_.pools[buffer.pool].evictable_refs += sign;
     }
   }
 
-  // Counts a value as an anchor of its buffers and against its owner, or with a sign of -1 takes that back.
+  // Counts a value as a daemon reference to its buffers and against its owner, or with a sign of -1 takes that back.
   void count(const StoredValue& value, std::size_t key_bytes, int sign) {
     if (value.parts.empty()) return;
     for (const Part& part : distinct_parts(value)) {
       Buffer& buffer = state_.buffers.at(part.buffer);
-      buffer.anchors += sign;
+      buffer.daemon_refs += sign;
       buffer.writers += part.writable ? sign : 0;
     }
     add_to(state_.stored_bytes, value.owner, stored_size(value, key_bytes), sign);

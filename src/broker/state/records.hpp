@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/time.hpp"
-#include "broker/channel_records.hpp"
+#include "broker/state/channel_records.hpp"
 #include "shared/ledger.hpp"
 #include "wire/messages.hpp"
 
