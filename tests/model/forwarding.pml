@@ -173,7 +173,7 @@ proctype receiver() {
   } unless { atomic { receiver_dead -> received = false } }
 }
 
-/* The daemon's steps follow those of src/broker/loans.cpp. */
+/* The daemon's steps follow those of src/broker/lifetime/loans.cpp. */
 
 #define ANY 2
 #define believed(l) (loan_position[l] <= last && ((l) == ONWARD -> on_loan_onward : on_loan_in(loan_buffer[l])))

@@ -31,4 +31,4 @@ expect(${WORK_DIR}/table.cpp "each request needs a row")
 
 copy_with(wire/request_traits.hpp "(};\n  // clang-format on)" "row<Novelty, call, once, none, unchanged, Done>(),\\1")
 expect(${WORK_DIR}/table.cpp "")
-expect(${SOURCE_DIR}/src/broker/broker.cpp "no matching[^\n]*serve")
+expect(${SOURCE_DIR}/src/broker/requests/dispatcher.cpp "each request needs exactly one handler")

@@ -32,6 +32,7 @@ struct ChannelState {
     return links.at(shared::link_of(lane)).party(shared::lender_of(lane));
   }
   [[nodiscard]] const Party& borrower(LaneId lane) const { return lender(reverse(lane)); }
+  [[nodiscard]] bool is_closed(LaneId lane) const { return links.at(shared::link_of(lane)).closed(); }
   [[nodiscard]] std::vector<LaneId> lanes_lent_by(std::uint64_t client) const {
     return values_under(by_lender, client);
   }

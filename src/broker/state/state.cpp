@@ -1,6 +1,7 @@
 #include "broker/state/state.hpp"
 
 #include <algorithm>
+#include <cassert>
 
 #include "shared/control.hpp"
 
@@ -8,11 +9,6 @@ namespace tensord::broker {
 namespace {
 
 static_assert(shared::kMaxCells <= Slots::kMost && shared::kSlots <= Slots::kMost);
-
-// Zero balances are dropped, so that the map follows the live state.
-void add_to(std::map<Uid, std::uint64_t>& balances, Uid uid, std::uint64_t bytes, int sign) {
-  if ((balances[uid] += sign * bytes) == 0) balances.erase(uid);
-}
 
 std::uint64_t size_of(const wire::Content& content) { return content.index.size() + content.annotations.size(); }
 
@@ -24,7 +20,7 @@ std::uint64_t answer_size(const wire::Result& result) {
 // The broker makes only records that fit the state, so a failed lookup here is a bug, and stops the daemon.
 class Applier {
  public:
-  explicit Applier(State& state) : state_(state) {}
+  Applier(State& state, Origin origin) : state_(state), origin_(origin) {}
 
   void operator()(const CountersRaised& raised) {
     state_.last_id = std::max(state_.last_id, raised.last_id);
@@ -74,8 +70,8 @@ class Applier {
   void operator()(const SegmentRetired& retired) {
     const Segment& segment = state_.segments.at(retired.segment);
     PoolUsage& pool = state_.pools[segment.pool];
-    pool.reserved -= segment.size;
-    pool.unused -= segment.size;
+    change(pool.reserved, segment.size, -1);
+    change(pool.unused, segment.size, -1);
     pool.empty_segments.erase({segment.size, retired.segment});
     state_.segments.erase(retired.segment);
   }
@@ -93,7 +89,7 @@ class Applier {
     if (segment.buffers++ == 0) {
       segment.fresh = false;
       pool.empty_segments.erase({segment.size, added.segment});
-      pool.unused -= segment.size;
+      change(pool.unused, segment.size, -1);
       pool.gaps.add({added.segment, 0}, segment.size);
     }
     pool.gaps.take(place, added.size);
@@ -117,14 +113,14 @@ class Applier {
     const Buffer& buffer = state_.buffers.at(freed.buffer);
     Segment& segment = state_.segments.at(buffer.place.segment);
     PoolUsage& pool = state_.pools[buffer.pool];
-    if (--segment.buffers == 0) {
+    if (change(segment.buffers, 1, -1) == 0) {
       pool.gaps.forget_segment(buffer.place.segment);
       pool.empty_segments.emplace(segment.size, buffer.place.segment);
       pool.unused += segment.size;
     } else if (!segment.tainted) {
       pool.gaps.add(buffer.place, buffer.size);
     }
-    pool.length_of_buffers -= buffer.length;
+    change(pool.length_of_buffers, buffer.length, -1);
     pool.cells.give_back(buffer.cell);
     add_to(pool.charged, buffer.charged_to, buffer.size, -1);
     if (buffer.size == segment.size) tally(buffer.charged_to, &UserUsage::segments, 1, -1);
@@ -144,7 +140,7 @@ class Applier {
   }
   void operator()(const HoldChanged& changed) {
     Part& part = state_.clients.at(changed.client).holds.at(shared::slot_of(changed.hold)).part;
-    state_.buffers.at(part.buffer).writers += changed.writable - part.writable;
+    change(state_.buffers.at(part.buffer).writers, changed.writable != part.writable, changed.writable ? +1 : -1);
     part.writable = changed.writable;
   }
   void operator()(const HoldDropped& dropped) {
@@ -154,7 +150,7 @@ class Applier {
     tally(client.peer.uid, &UserUsage::holds, 1, -1);
     Buffer& buffer = state_.buffers.at(part.buffer);
     buffer.holds.erase({dropped.client, dropped.hold});
-    buffer.writers -= part.writable;
+    change(buffer.writers, part.writable, -1);
   }
   void operator()(const SlotUsed& used) {
     std::vector<Hold>& holds = state_.clients.at(used.client).holds;
@@ -200,7 +196,7 @@ class Applier {
     count(added.entry.value, added.ticket.size(), +1);
     tally(added.entry.value.owner, &UserUsage::tickets, 1, +1);
   }
-  void operator()(const TicketClaimed& claimed) { --state_.tickets.at(claimed.ticket).claims; }
+  void operator()(const TicketClaimed& claimed) { change(state_.tickets.at(claimed.ticket).claims, 1, -1); }
   void operator()(const TicketExpirySet& set) {
     state_.ticket_expiries.erase({std::exchange(state_.tickets.at(set.ticket).expiry, set.expiry), set.ticket});
     state_.ticket_expiries.emplace(set.expiry, set.ticket);
@@ -271,7 +267,7 @@ class Applier {
 
   void operator()(const LoanUnpinned& unpinned) {
     state_.channels.apply(unpinned);
-    --state_.buffers.at(unpinned.pin.buffer).daemon_refs;
+    change(state_.buffers.at(unpinned.pin.buffer).daemon_refs, 1, -1);
   }
 
   void operator()(const BufferRecharged& recharged) {
@@ -286,10 +282,22 @@ class Applier {
   }
 
  private:
+  // Adds to a count, or with a sign of -1 takes back what was added.
+  template <class Count>
+  Count change(Count& count, std::uint64_t amount, int sign) const {
+    assert(sign > 0 || count >= amount || origin_ == Origin::journal);
+    return count += static_cast<Count>(sign * amount);
+  }
+
+  // Zero balances are dropped, so that the map follows the live state.
+  void add_to(std::map<Uid, std::uint64_t>& balances, Uid uid, std::uint64_t bytes, int sign) const {
+    if (change(balances[uid], bytes, sign) == 0) balances.erase(uid);
+  }
+
   void tally(Uid uid, std::uint64_t UserUsage::*what, std::uint64_t amount, int sign) {
     if (amount == 0) return;
     UserUsage& usage = state_.users[uid];
-    if ((usage.*what += sign * amount) == 0 && usage == UserUsage{}) state_.users.erase(uid);
+    if (change(usage.*what, amount, sign) == 0 && usage == UserUsage{}) state_.users.erase(uid);
   }
 
   void count(const Client& client, int sign) {
@@ -309,12 +317,12 @@ class Applier {
   void count_channel(ClientId id, std::uint64_t descriptors, int sign) {
     const auto client = state_.clients.find(id);
     if (client == state_.clients.end()) return;
-    client->second.channel_descriptors += sign * descriptors;
+    change(client->second.channel_descriptors, descriptors, sign);
     tally(client->second.peer.uid, &UserUsage::channel_descriptors, descriptors, sign);
   }
 
   void count(Client& client, const wire::Result& answer, int sign) {
-    client.answer_bytes += sign * answer_size(answer);
+    change(client.answer_bytes, answer_size(answer), sign);
     tally(client.peer.uid, &UserUsage::answer_bytes, answer_size(answer), sign);
   }
 
@@ -331,8 +339,8 @@ class Applier {
     list(state_.evictable_names, name.used);
     for (const Part& part : distinct_parts(name.value)) {
       Buffer& buffer = state_.buffers.at(part.buffer);
-      buffer.evictable_refs += sign;
-      state_.pools[buffer.pool].evictable_refs += sign;
+      change(buffer.evictable_refs, 1, sign);
+      change(state_.pools[buffer.pool].evictable_refs, 1, sign);
     }
   }
 
@@ -341,13 +349,14 @@ class Applier {
     if (value.parts.empty()) return;
     for (const Part& part : distinct_parts(value)) {
       Buffer& buffer = state_.buffers.at(part.buffer);
-      buffer.daemon_refs += sign;
-      buffer.writers += part.writable ? sign : 0;
+      change(buffer.daemon_refs, 1, sign);
+      change(buffer.writers, part.writable, sign);
     }
     add_to(state_.stored_bytes, value.owner, stored_size(value, key_bytes), sign);
   }
 
   State& state_;
+  [[maybe_unused]] Origin origin_;
 };
 
 }  // namespace
@@ -362,11 +371,20 @@ HoldId Client::next_hold() const {
   return shared::next_generation(slot < holds.size() && holds[slot].id != 0 ? holds[slot].id : slot);
 }
 
-void State::apply(const Record& record) { std::visit(Applier(*this), record); }
+void State::apply(const Record& record, Origin origin) { std::visit(Applier(*this, origin), record); }
 
 UserUsage State::usage_of(Uid uid) const {
   const auto found = users.find(uid);
   return found == users.end() ? UserUsage{} : found->second;
+}
+
+std::uint64_t State::length_of(const StoredValue& value, std::optional<PoolId> pool) const {
+  std::uint64_t bytes = 0;
+  for (const Part& part : distinct_parts(value)) {
+    const Buffer& buffer = buffers.at(part.buffer);
+    if (pool.value_or(buffer.pool) == buffer.pool) bytes += buffer.length;
+  }
+  return bytes;
 }
 
 std::uint64_t balance_of(const std::map<Uid, std::uint64_t>& balances, Uid uid) {

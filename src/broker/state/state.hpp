@@ -2,6 +2,7 @@
 
 #include <boost/unordered_map.hpp>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "broker/state/channel_state.hpp"
@@ -37,6 +38,13 @@ struct Client {
 
   [[nodiscard]] const Hold* find_hold(HoldId id) const;
   [[nodiscard]] HoldId next_hold() const;
+  // `visit` may end the hold that it is given, but must not add one to this client.
+  template <class Visit>
+  void for_each_hold(Visit visit) const {
+    for (const Hold& hold : holds) {
+      if (hold.live()) visit(Hold(hold));
+    }
+  }
   bool operator==(const Client&) const = default;
 };
 
@@ -99,12 +107,18 @@ struct UserUsage {
   bool operator==(const UserUsage&) const = default;
 };
 
+// Who made a record. One of the broker's own that does not fit the state is a bug. A journal may merely be damaged.
+enum class Origin { broker, journal };
+
 // Everything that must outlive the daemon. Only apply() changes it, and derives all counts and indexes as it goes.
 struct State {
   explicit State(std::size_t pool_count) : pools(pool_count) {}
 
-  void apply(const Record& record);
+  // Throws std::out_of_range for a record that names something missing, or takes something that is taken.
+  void apply(const Record& record, Origin origin = Origin::journal);
   [[nodiscard]] UserUsage usage_of(Uid uid) const;
+  // The bytes in its buffers, or in those of one pool.
+  [[nodiscard]] std::uint64_t length_of(const StoredValue& value, std::optional<PoolId> pool = {}) const;
   bool operator==(const State&) const = default;
 
   std::uint64_t last_id = 0;

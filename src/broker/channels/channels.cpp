@@ -1,0 +1,182 @@
+#include "broker/channels/channels.hpp"
+
+#include <algorithm>
+
+#include "base/fail.hpp"
+#include "base/text.hpp"
+#include "wire/limits.hpp"
+
+namespace tensord::broker {
+namespace {
+
+constexpr std::size_t kMaxEndsOfClient = 1024;
+
+void require_valid(const wire::Join& join) {
+  wire::check_name(join.channel);
+  if (join.receiver && (join.depth == 0 || join.depth > shared::kMaxDepth)) {
+    fail(Code::invalid_argument, "a receiver's depth must be 1 to ", shared::kMaxDepth, ", not ", join.depth);
+  }
+  if (!join.receiver && join.max_held > shared::kMaxHeld) {
+    fail(Code::invalid_argument, "max_held can be at most ", shared::kMaxHeld, ", not ", join.max_held);
+  }
+}
+
+}  // namespace
+
+Outcome Channels::serve(Call& call, const wire::Join& join) {
+  require_valid(join);
+  access_.require_right_to_join(call, join);
+  const ChannelState& channels = context_.channels();
+  if (values_under(channels.ends_by_client, call.client).size() >= kMaxEndsOfClient) {
+    fail(Code::out_of_memory, "a client can have at most ", kMaxEndsOfClient, " senders and receivers; close some");
+  }
+  limits_.require_within_limits(call, {.stored_bytes = sizeof(End) + join.channel.size()});
+
+  const End end{.client = call.client,
+                .channel = join.channel,
+                .side = join.receiver ? Side::receiver : Side::sender,
+                .terms = join.receiver ? shared::LinkTerms{join.latest, join.depth}
+                                       : shared::LinkTerms{.max_held = join.max_held},
+                .since = context_.now()};
+  std::vector<EndId> partners = values_under(channels.ends_by_channel, join.channel);
+  std::erase_if(partners, [&](EndId partner) { return !may_link(end, channels.ends.at(partner)); });
+  require_descriptors(call, end, partners);
+
+  const EndId id = context_.next_id();
+  context_.commit(EndAdded{id, end});
+  for (const EndId partner : partners) {
+    const auto [from, to] = join.receiver ? std::pair(partner, id) : std::pair(id, partner);
+    const End& sender = channels.ends.at(from);
+    const End& receiver = channels.ends.at(to);
+    const shared::LinkTerms terms{receiver.terms.latest, receiver.terms.depth, sender.terms.max_held};
+    context_.commit(LinkAdded{context_.next_id(), {{from, sender.client}, {to, receiver.client}, terms}});
+    context_.tell(partner);
+  }
+  return wire::Joined{id};
+}
+
+bool Channels::may_link(const End& one, const End& other) const {
+  if (one.side == other.side) return false;
+  const auto [sender, receiver] = one.side == Side::sender ? std::pair(&one, &other) : std::pair(&other, &one);
+  return access_.may_send_to(context_.peer_of(sender->client), context_.peer_of(receiver->client));
+}
+
+// A link counts against the user of its receiver.
+void Channels::require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners) const {
+  const auto is_own = [&](EndId partner) {
+    return context_.peer_of(context_.channels().ends.at(partner).client).uid == call.uid;
+  };
+  const std::size_t own_links = end.side == Side::receiver ? partners.size() : std::ranges::count_if(partners, is_own);
+  if (const std::uint64_t limit = *limits_.limits_of(context_.peer_of(call.client)).descriptors;
+      limits_.descriptors_of(call.uid) + ChannelState::descriptors_for(1, own_links) > limit) {
+    refuse_at_limit(call.uid, cat(limit, " descriptors"), "descriptors", "close some senders or receivers");
+  }
+  if (!limits_.descriptors_allow(ChannelState::descriptors_for(1, partners.size()))) {
+    fail(Code::out_of_memory, "the daemon has no descriptors for another end of channel ", quote(end.channel),
+         "; raise its limit with ulimit -n or LimitNOFILE");
+  }
+}
+
+Outcome Channels::serve(Call& call, const wire::Leave& leave) {
+  if (leave.link == 0) {
+    remove_end(call.client, leave.end);
+  } else if (const End* end = find_end(call.client, leave.end);
+             end != nullptr && context_.channels().links_by_end.contains({leave.end, leave.link})) {
+    leave_link(leave.link, end->side);
+  }
+  return wire::Done{};
+}
+
+Outcome Channels::serve(Call& call, const wire::ListLinks& list) {
+  const End& end = end_of(call, list.end);
+  wire::Links links{.ever_linked = end.ever_linked};
+  for (const LinkId id : values_under(context_.channels().links_by_end, list.end)) {
+    const Link& link = context_.channels().links.at(id);
+    wire::LinkRecord& record = links.links.emplace_back(
+        wire::LinkRecord{id, link.closed(), link.terms.latest, link.terms.depth, link.terms.max_held});
+    if (link.closed()) continue;
+    const Peer& borrower = context_.peer_of(link.party(other(end.side)).client);
+    for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
+      record.readable |= std::uint64_t{access_.may(borrower, Right::read, pool)} << pool;
+      record.blocking |= std::uint64_t{access_.may_block(borrower, pool)} << pool;
+    }
+    if (borrower.uid != context_.peer_of(call.client).uid) {
+      record.allowances = allowances_.grant_in(shared::lane_id(id, end.side));
+    }
+  }
+  return links;
+}
+
+Outcome Channels::serve(Call& call, const wire::OpenLink& open) const {
+  end_of(call, open.end);
+  if (open.link != 0 && !context_.channels().links_by_end.contains({open.end, open.link})) {
+    fail(Code::not_found, "the link has ended");
+  }
+  return wire::LinkOpened{open.end, open.link};
+}
+
+void Channels::attach_link(LinkId link, std::byte* memory) {
+  memory_.attach(link, shared::Link(memory, context_.channels().links.at(link).terms));
+}
+
+void Channels::tell_all_ends() {
+  for (const auto& entry : context_.channels().ends) context_.tell(entry.first);
+}
+
+const End* Channels::find_end(ClientId client, EndId end) const {
+  const auto& ends = context_.channels().ends;
+  const auto found = ends.find(end);
+  return found != ends.end() && found->second.client == client ? &found->second : nullptr;
+}
+
+const End& Channels::end_of(const Call& call, EndId end) const {
+  const End* found = find_end(call.client, end);
+  if (found == nullptr) fail(Code::closed, "the sender or receiver is closed");
+  return *found;
+}
+
+void Channels::remove_end(ClientId client, EndId end) {
+  const End* found = find_end(client, end);
+  if (found == nullptr) return;
+  for (const LinkId link : values_under(context_.channels().links_by_end, end)) leave_link(link, found->side);
+  context_.commit(EndRemoved{end});
+  counts_.forget(end);
+  leftovers_.forget(end);
+}
+
+// Both lenders forget their loans when they hear of this, so each loan that may still be used is taken over first.
+void Channels::leave_link(LinkId id, Side side) {
+  const Link& link = context_.channels().links.at(id);
+  const LaneId outgoing = shared::lane_id(id, side);
+  const LaneId incoming = ChannelState::reverse(outgoing);
+  const std::optional<shared::Lane> lane = memory_.lane(incoming);
+  const std::uint64_t passed = lane ? lane->header->passed.load() : 0;
+  if (!link.closed()) {
+    loans_.take_over_in(outgoing, shared::kMaxPosition);
+    loans_.take_over_in(incoming, passed);
+  }
+  // The link closes first. Ending a takeover can end a lent hold, which would take the loans of an open link over
+  // again.
+  context_.commit(LinkLeft{id, side});
+  for (const auto& [takeover, position] : context_.channels().takeovers_in(incoming)) {
+    if (position > passed) loans_.end_takeover(takeover);
+  }
+  if (leftovers_.add(id)) {
+    // Older ones may now give way.
+    for (PoolId pool = 0; pool < context_.pool_count(); ++pool) context_.waits().wake({Topic::Kind::room, pool});
+  }
+
+  context_.tell(link.party(other(side)).end);
+  loans_.check_later(outgoing);
+}
+
+void Channels::remove_client(ClientId client) {
+  const ChannelState& channels = context_.channels();
+  for (const EndId end : values_under(channels.ends_by_client, client)) remove_end(client, end);
+  for (const LaneId lane : channels.lanes_borrowed_by(client)) {
+    for (const auto& entry : channels.takeovers_in(lane)) loans_.end_takeover(entry.first);
+    loans_.check_later(lane);
+  }
+}
+
+}  // namespace tensord::broker

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "broker/channels/allowances.hpp"
+#include "broker/channels/leftovers.hpp"
+#include "broker/policy/limits.hpp"
+
+namespace tensord::broker {
+
+// The ends of channels, and the links between them. Each sender is linked to each receiver that it may send to, and the
+// daemon is then not on the path of any message. When an end leaves a link, no message that may still be read loses its
+// buffers.
+class Channels {
+ public:
+  Channels(Context& context, const Access& access, const Limits& limits, LinkMemory& memory, MessageCounts& counts,
+           Loans& loans, Leftovers& leftovers, Allowances& allowances)
+      : context_(context),
+        access_(access),
+        limits_(limits),
+        memory_(memory),
+        counts_(counts),
+        loans_(loans),
+        leftovers_(leftovers),
+        allowances_(allowances) {}
+
+  Outcome serve(Call& call, const wire::Join& join);
+  Outcome serve(Call& call, const wire::Leave& leave);
+  Outcome serve(Call& call, const wire::ListLinks& list);
+  [[nodiscard]] Outcome serve(Call& call, const wire::OpenLink& open) const;
+
+  // The memory must stay mapped until the link is removed.
+  void attach_link(LinkId link, std::byte* memory);
+  // Has every end ask for its links again.
+  void tell_all_ends();
+  // Does nothing unless the client has this end.
+  void remove_end(ClientId client, EndId end);
+  // It comes before the client's holds end, because its loans are traced back to those.
+  void remove_client(ClientId client);
+
+ private:
+  [[nodiscard]] bool may_link(const End& one, const End& other) const;
+  void require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners) const;
+  [[nodiscard]] const End* find_end(ClientId client, EndId end) const;
+  const End& end_of(const Call& call, EndId end) const;
+  void leave_link(LinkId id, Side side);
+
+  Context& context_;
+  const Access& access_;
+  const Limits& limits_;
+  LinkMemory& memory_;
+  MessageCounts& counts_;
+  Loans& loans_;
+  Leftovers& leftovers_;
+  Allowances& allowances_;
+};
+
+}  // namespace tensord::broker

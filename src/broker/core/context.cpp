@@ -1,0 +1,56 @@
+#include "broker/core/context.hpp"
+
+#include <cassert>
+
+#include "broker/state/invariants.hpp"
+#include "shared/control.hpp"
+
+namespace tensord::broker {
+
+Context::Context(Settings settings)
+    : settings_(std::move(settings)),
+      state_(settings_.pools.size()),
+      counters_{std::vector<Counters::Pool>(settings_.pools.size())} {}
+
+void Context::reconfigure(const std::vector<PoolConfig>& pools, const UserLimits& limits, Nanos linger) {
+  assert(pools.size() == settings_.pools.size());
+  settings_.pools = pools;
+  settings_.limits = limits;
+  settings_.linger = linger;
+}
+
+void Context::commit(Record record) {
+  assert(leaves_nothing_behind(state_, record));
+  state_.apply(record, Origin::broker);
+  assert(users_are_settled(state_));
+  assert(pools_are_settled(state_));
+  assert(indexes_are_settled(state_));
+  output_.records.push_back(std::move(record));
+}
+
+void Context::restore(State state, Ledgers ledgers) {
+  assert(ledgers.size() == state.clients.size());
+  state_ = std::move(state);
+  ledgers_ = std::move(ledgers);
+}
+
+shared::ControlCell& Context::control_cell(const Buffer& buffer) const {
+  return settings_.control_tables[buffer.pool][buffer.cell];
+}
+
+void Context::tell(EndId end) {
+  const auto found = state_.channels.ends.find(end);
+  if (found == state_.channels.ends.end()) return;
+  ledger(found->second.client).header().channel_news.fetch_add(1);
+  output_.wakes.push_back(end);
+}
+
+void Context::shrink_tables() {
+  const auto shrink = [](auto& table) {
+    if (table.size() < table.bucket_count() / 8) table.rehash(2 * table.size() + 1);
+  };
+  shrink(state_.names);
+  shrink(state_.buffers);
+}
+
+}  // namespace tensord::broker

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+
+#include "broker/links/link_memory.hpp"
+#include "broker/state/channel_state.hpp"
+
+namespace tensord::broker {
+
+struct EndCounts {
+  std::uint64_t messages = 0;
+  std::uint64_t dropped = 0;
+};
+
+// How many messages each end of a channel has sent, received and missed. Clients count them in their links, so this
+// keeps the counts of the links that have gone. A restart loses those.
+class MessageCounts {
+ public:
+  MessageCounts(const ChannelState& channels, const LinkMemory& memory) : channels_(channels), memory_(memory) {}
+
+  [[nodiscard]] EndCounts of(EndId end) const;
+  // Comes before the link's memory is detached.
+  void keep_those_of(LinkId id);
+  void forget(EndId end) { of_gone_links_.erase(end); }
+
+ private:
+  void add(EndCounts& counts, LinkId link, Side side) const;
+
+  const ChannelState& channels_;
+  const LinkMemory& memory_;
+  std::map<EndId, EndCounts> of_gone_links_;
+};
+
+}  // namespace tensord::broker

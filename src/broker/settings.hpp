@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+
+#include "broker/pool_config.hpp"
+#include "broker/state/records.hpp"
+#include "broker/user_limits.hpp"
+
+namespace tensord::shared {
+class ControlCell;
+}
+
+namespace tensord::broker {
+
+struct Call;
+
+inline constexpr std::uint64_t kDescriptorsPerClient = 3;
+
+struct Settings {
+  std::vector<PoolConfig> pools;
+  // Each pool's control table, kMaxCells long.
+  std::vector<shared::ControlCell*> control_tables;
+  Uid daemon_uid = 0;
+  // Pooled memory that has been unused for between one and two of these goes back to the system.
+  Nanos linger = 30 * kSecond;
+  // One for each segment and kDescriptorsPerClient for each client.
+  std::uint64_t descriptors = 1024;
+  UserLimits limits;
+  // If set, it is shown each call that has waited before that is served again, and null afterwards.
+  std::function<void(const Call*)> on_woken;
+};
+
+}  // namespace tensord::broker
