@@ -3,9 +3,12 @@
 import types
 from dataclasses import dataclass
 
+import peft
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
@@ -225,6 +228,97 @@ class Recurrent(nn.LSTM):
         return super().forward(x)[0]
 
 
+class Attending(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(WIDTH, 2, WIDTH)
+
+
+class Tied(nn.Sequential):
+    """One layer runs twice, and another has its weight."""
+
+    def __init__(self):
+        super().__init__(twice := linear(), twice, linear())
+        self[2].weight = twice.weight
+
+
+class MadeInTheLoader(Layer):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        super()._load_from_state_dict(state, prefix, *rest)
+        self.register_buffer("doubled", self.weight.detach() * 2, persistent=False)
+
+    def forward(self, x):
+        return super().forward(x) + (x @ self.doubled if hasattr(self, "doubled") else 0)
+
+
+class RegisteredOnFirstUse(Cached):
+    def renew(self):
+        if "doubled" in self._buffers:
+            del self.doubled
+
+    def forward(self, x):
+        if "doubled" not in self._buffers:
+            self.register_buffer("doubled", self.weight.detach() * 2, persistent=False)
+        return super().forward(x)
+
+
+class CachedInDict(Cached):
+    def renew(self):
+        self.by_device = {}
+
+    def forward(self, x):
+        return functional.linear(x, self.by_device.setdefault(x.device, self.weight.detach() * 2))
+
+
+class Growing(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.rand(int(torch.randint(1, 99, ()))))
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.bank.resize_(state[f"{prefix}bank"].shape)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(self, x):
+        return super().forward(x) + self.bank.sum()
+
+
+class WritesThroughData(Cached):
+    def renew(self):
+        self.weight.data.clamp_(min=0)
+        self.doubled = self.weight.detach() * 2
+
+
+class TiedToTheTranspose(nn.Sequential):
+    def __init__(self):
+        super().__init__(linear(), linear())
+        self[1].weight = nn.Parameter(self[0].weight.t())
+
+    def forward(self, x):
+        return self[0](x) @ self[1].weight.contiguous()
+
+
+def after_one_run(module):
+    module(torch.randn(4, WIDTH))
+    return module
+
+
+def fake_quantized():
+    net = nn.Sequential(linear())
+    net.qconfig = quantization.get_default_qat_qconfig("x86", version=0)
+    return after_one_run(quantization.prepare_qat(net)).apply(quantization.disable_observer)
+
+
+def with_lora(**options):
+    return peft.get_peft_model(mixed(), peft.LoraConfig(target_modules=["0"], init_lora_weights=False, **options))
+
+
+def on_the_meta_device():
+    with torch.device("meta"):
+        net = linear()
+    net.to_empty(device="cpu").reset_parameters()
+    return net
+
+
 @dataclass
 class Case:
     make: object
@@ -235,6 +329,8 @@ class Case:
     # A checkpoint of dense tensors cannot hold all its state, so `weights=` and a put are refused or warned of by key.
     refused: str | None = None
     left_out: str | None = None
+    # What `weights=` warns of, since torch takes a file for an old checkpoint and converts it.
+    as_old: str | None = None
 
 
 CASES = {
@@ -263,4 +359,21 @@ CASES = {
     "orthogonal": Case(lambda: parametrizations.orthogonal(linear())),
     "pruned": Case(lambda: prune.l1_unstructured(linear(), "weight", 0.5)),
     "recurrent": Case(Recurrent),
+    "attention": Case(Attending),
+    "tied": Case(Tied),
+    "tied to the transpose": Case(TiedToTheTranspose),
+    "loader that resizes a buffer": Case(Growing),
+    "hook that writes through data": Case(WritesThroughData, warning="stay private.*weight"),
+    "buffer that the loader makes": Case(MadeInTheLoader),
+    "buffer registered on first use": Case(RegisteredOnFirstUse),
+    "cache in a dict": Case(CachedInDict),
+    "lazy, after one run": Case(lambda: after_one_run(nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d()))),
+    "made on the meta device": Case(on_the_meta_device),
+    "fake quantization": Case(fake_quantized, as_old="stay private.*eps"),
+    "lora": Case(with_lora),
+    "dora": Case(lambda: with_lora(use_dora=True)),
+    "scripted": Case(lambda: script(mixed())),
+    "traced": Case(lambda: trace(mixed(), torch.zeros(3, WIDTH))),
+    "fx": Case(lambda: torch.fx.symbolic_trace(mixed())),
+    "compiled": Case(lambda: torch.compile(mixed(), backend="aot_eager")),
 }

@@ -103,7 +103,7 @@ def test_weights_from_a_file(client, case, tmp_path):
             with pytest.raises(tensord.InvalidArgument, match=f"lacks .*{case.refused}"):
                 load_module("m", lambda: made(case), weights=tmp_path / "state.safetensors")
             continue
-        with warning_only_of(case.warning, case.left_out):
+        with warning_only_of(case.warning, case.left_out, case.as_old):
             module = load_module("m", lambda: made(case), weights=tmp_path / "state.safetensors")
         require_shared(case, module)
         assert output(module) == output(loaded(made(case), state))

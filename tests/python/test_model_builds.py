@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import io
+import random
 import threading
 import types
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from model_support import in_daemon
@@ -75,6 +77,57 @@ def test_what_build_keeps_of_a_checkpoint_is_right_and_outlasts_the_file(client,
     assert str(path) not in Path("/proc/self/maps").read_text()
     assert in_daemon(*nets[1].parameters())
     assert torch.load is real_load
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_checkpoint_that_build_caches_is_right_and_outlasts_the_file(client, tmp_path, assign):
+    path = tmp_path / "c.pt"
+    torch.save({"w": seeded_layer().state_dict(), "mean": torch.full((5000,), 7.0)}, path)
+    checkpoint = functools.cache(lambda: torch.load(path))
+
+    def build():
+        net = nn.Linear(WIDTH, WIDTH)
+        net.load_state_dict(checkpoint()["w"], assign=assign)
+        net.mean = checkpoint()["mean"].numpy()
+        return net
+
+    client.put("net", seeded_layer().state_dict())
+    net = load_module("net", build)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert net.mean.tolist() == [7] * 5000
+    assert torch.equal(checkpoint()["w"]["weight"], seeded_layer().weight)
+    assert in_daemon(*net.parameters())
+
+
+def test_a_build_that_runs_again_draws_the_numbers_that_its_caller_has_seeded(client):
+    def build():
+        net = nn.Linear(WIDTH, WIDTH)
+        net.drawn = (torch.rand(3).tolist(), np.random.rand(), random.random())
+        return net
+
+    def seeded(make):
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+        return make().drawn
+
+    assert [seeded(lambda: load_module("net", build)) for _ in ("first", "later")] == [seeded(build)] * 2
+
+
+def test_a_layer_without_data_that_build_leaves_outside_the_module_is_warned_of(client):
+    helper = functools.cache(seeded_layer)
+    client.put("net", seeded_layer().state_dict())
+    with pytest.warns(UserWarning, match="something outside the module, such as a cache or a global, has kept them"):
+        load_module("net", lambda: helper() and seeded_layer())
+
+
+def test_small_layers_that_are_not_registered_are_warned_of(client):
+    def build():
+        net = seeded_layer()
+        net.heads = [nn.Linear(2, 2)]
+        return net
+
+    for _ in ("first", "later"):
+        with pytest.warns(UserWarning, match=r"^24 bytes .* stay private to each process: 'heads'"):
+            assert torch.equal(load_module("net", build).heads[0].weight, build().heads[0].weight)
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -240,5 +293,36 @@ def test_attaching_and_updating_start_no_thread_that_a_fork_would_lose(client):
         assert threads() == before
         net[0].weight.sum()
         assert threads() > before
+    """
+    run_python(source)
+
+
+def test_greenlets_build_and_update_side_by_side(client):
+    client.put("net", seeded_layer().state_dict())
+    source = """
+        import gevent, gevent.event, torch, tensord.torch
+        from torch import nn
+
+        def build():
+            torch.manual_seed(0)
+            net = nn.Linear(160, 160)
+            net.register_load_state_dict_post_hook(lambda *_: None)
+            gevent.sleep(0)
+            net.total = torch.zeros(160).add_(net.bias.detach())
+            return net
+
+        def together(*calls):
+            return [greenlet.get() for greenlet in [gevent.spawn(call) for call in calls]]
+
+        def load():
+            return tensord.torch.load_module("net", build)
+
+        first, second, bystander = together(load, load, lambda: [gevent.sleep(0) or nn.Linear(2, 2) for _ in range(99)])
+        assert not any(layer.weight.is_meta for layer in bystander)
+        assert torch.equal(first.total, build().total) and torch.equal(second.total, first.total)
+
+        revision = tensord.connect().put("net", {"weight": torch.ones(160, 160), "bias": torch.ones(160)})
+        results = together(*[lambda: tensord.torch.update(first)] * 3)
+        assert (results.count(revision), results.count(None), first.bias[0]) == (1, 2, 1)
     """
     run_python(source)

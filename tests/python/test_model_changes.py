@@ -2,6 +2,7 @@
 
 import copy
 import fractions
+import types
 
 import peft
 import pytest
@@ -10,6 +11,8 @@ from awkward_modules import WIDTH, CachedOnFirstUse, Layer, TensorExtraState, Ve
 from model_support import in_daemon
 from torch import nn
 from torch.ao.quantization import quantize_dynamic
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import tensord
@@ -135,12 +138,102 @@ def test_a_buffer_that_was_filled_since_holds_the_update_back_until_it_is_cleare
     assert torch.equal(output(module), output(newer))
 
 
-def test_an_attribute_that_was_set_since_is_warned_of(client):
+def test_a_view_of_a_weight_that_was_kept_since_holds_the_update_back(client):
     module = load_module("net", net)
-    module[0].transposed, module[0].mask = module[0].weight.t(), torch.ones(3, dtype=torch.bool)
+    module[0].transposed = module[0].weight.t()
     client.put("net", net(seed=1).state_dict())
-    with pytest.warns(UserWarning, match="^'0.transposed' was set after 'net' was loaded"):
+    with pytest.raises(tensord.InvalidArgument, match=r"^'0.transposed' cannot follow 'net'"):
         update(module)
+    assert torch.equal(output(module), output(net()))
+
+
+CACHES = {
+    "attribute": (None, lambda layer, value: setattr(layer, "cache", value)),
+    "dict": (dict, lambda layer, value: layer.cache.update(cpu=(value, 1))),
+    "helper": (types.SimpleNamespace, lambda layer, value: setattr(layer.cache, "value", value)),
+    "replaced": (lambda: torch.zeros(0), lambda layer, value: setattr(layer, "cache", value)),
+    "in place": (lambda: torch.zeros(WIDTH), lambda layer, value: layer.cache.copy_(value)),
+    "new buffer": (None, lambda layer, value: layer.register_buffer("cache", value, persistent=False)),
+}
+
+
+@pytest.mark.parametrize("kind", CACHES)
+def test_a_tensor_that_was_set_since_is_warned_of_at_each_update(client, kind):
+    empty, fill = CACHES[kind]
+
+    def build():
+        module = net()
+        module[0].constant = torch.ones(3)
+        if empty:
+            module[0].cache = empty()
+        return module
+
+    module = load_module("net", build)
+    fill(module[0], module[0].bias * 2)
+    module[0].mask = torch.ones(3, dtype=torch.bool)
+    for seed in (1, 2):
+        client.put("net", net(seed).state_dict())
+        with pytest.warns(UserWarning, match=r"^'0.cache' was set after 'net' was loaded"):
+            update(module)
+
+
+def test_a_hook_may_renew_a_buffer_that_was_added_since(client):
+    module = load_module("net", net)
+    module[0].register_buffer("doubled", module[0].bias * 2)
+    module[0].register_load_state_dict_post_hook(lambda layer, _: setattr(layer, "doubled", layer.bias * 2))
+    client.put("net", net(seed=1).state_dict())
+    assert update(module)
+    assert torch.equal(module.state_dict()["0.doubled"], net(seed=1)[0].bias * 2)
+
+
+def with_pissa(base):
+    return peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"], init_lora_weights="pissa"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda m: with_lora(m).merge_and_unload(), id="merged_for_good"),
+        pytest.param(lambda m: with_lora(m).merge_and_unload(safe_merge=True), id="merged_into_a_copy"),
+        pytest.param(changing(lambda m: m[0].weight.mul_(2)), id="scaled"),
+        with_pissa,
+    ],
+)
+def test_a_change_to_frozen_weights_that_an_update_overwrites_is_warned_of(client, change):
+    module = change(load_module("net", net))
+    client.put("net", net(seed=1).state_dict())
+    with pytest.warns(UserWarning, match=r"^'0.weight' had been changed since 'net' was loaded"):
+        update(module)
+    client.put("net", net(seed=2).state_dict())
+    assert update(module)
+
+
+def test_an_update_overwrites_training_without_a_warning(client):
+    module = load_module("net", net).requires_grad_(True)
+    # After backward(), torch would refuse it in the processes that later tests fork.
+    module[0].weight.grad = torch.ones(WIDTH, WIDTH)
+    torch.optim.SGD(module.parameters(), lr=1).step()
+    client.put("net", net(seed=1).state_dict())
+    assert update(module)
+    assert torch.equal(output(module), output(net(seed=1)))
+
+
+@pytest.mark.parametrize(
+    "compiled",
+    [
+        pytest.param(lambda module: torch.compile(module, backend="aot_eager"), id="compiled"),
+        pytest.param(lambda module: trace(module, INPUT), id="traced"),
+        script,
+    ],
+)
+def test_what_was_compiled_from_the_module_follows_it(client, compiled):
+    module = load_module("net", net)
+    fast = compiled(module)
+    for seed in (1, 2):
+        output(fast), output(fast)
+        client.put("net", net(seed).state_dict())
+        assert update(module)
+        assert torch.equal(output(fast), output(net(seed)))
 
 
 def with_table():
@@ -154,7 +247,8 @@ def test_a_buffer_that_the_module_has_replaced_stays(client):
     module.table = torch.zeros(3)
     client.remove("net")
     load_module("net", with_table)
-    assert update(module)
+    with pytest.warns(UserWarning, match="'table' was set after"):
+        assert update(module)
     assert module.table.tolist() == [0, 0, 0]
 
 
@@ -164,6 +258,17 @@ def test_a_checkpoints_buffer_that_is_not_persistent_is_shared_if_equal_and_othe
     client.put("net", net().state_dict() | {"table": torch.zeros(3)})
     with pytest.warns(UserWarning, match="has other values for 'table', which are ignored"):
         assert load_module("net", with_table).table.tolist() == [1, 1, 1]
+
+
+def test_a_build_whose_buffer_differs_from_the_first_workers_is_told_so(client):
+    def build():
+        module = with_table()
+        module.table = torch.zeros(3)
+        return module
+
+    load_module("net", with_table)
+    with pytest.warns(UserWarning, match=r"has other values for 'table' than this build\(\) makes"):
+        assert load_module("net", build).table.tolist() == [1, 1, 1]
 
 
 def test_state_for_a_place_that_is_none_is_warned_of(client):

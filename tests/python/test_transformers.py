@@ -195,6 +195,21 @@ def test_changed_files_become_a_new_revision_that_running_models_can_follow(clie
     assert same_output(running, gpt2(seed=1))
 
 
+@pytest.mark.filterwarnings("error:.*another config")
+def test_an_update_warns_if_the_config_has_changed_with_the_weights(client, folder):
+    running = from_pretrained(folder)
+    gpt2(seed=1).save_pretrained(folder)
+    from_pretrained(folder, use_cache=False)
+    assert update(running)
+
+    changed = gpt2(seed=2)
+    changed.config.activation_function = "relu"
+    changed.save_pretrained(folder)
+    from_pretrained(folder)
+    with pytest.warns(UserWarning, match="was loaded with another config than this model"):
+        assert update(running)
+
+
 def test_a_new_commit_on_the_hub_becomes_a_new_revision(client, tmp_path):
     repository = tmp_path / "models--someone--tiny"
     for seed, commit in enumerate(["a" * 40, "b" * 40]):

@@ -6,13 +6,14 @@ import contextlib
 import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensord._derived import Derived
+from tensord._derived import Derived, adapted_parameters
+from tensord._edits import Edits
 from tensord._errors import InvalidArgument, NotFound, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
@@ -21,18 +22,16 @@ from tensord._pickling import process_client
 from tensord._places import filled, places_of, quoted
 from tensord._torch_memory import address_of, unregistered_tensors
 from tensord._tracing import untraced
-from tensord._undo import undone_on_failure
+from tensord._undo import Spare, undone_on_failure
 from tensord._weights import Weights
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from tensord._bundle import Bundle
     from tensord._client import Client
-    from tensord._core import Tensor
     from tensord._skeleton import Watch
 
-# Tensors that are no part of a module's state are worth a warning from this size on.
+# Tensors that are no part of a module's state are worth a warning from this size on, or if one is a Parameter.
 _NOTABLE_BYTES = 1 << 20
 
 # By module. Kept apart from it, so that it can still be copied and pickled.
@@ -54,13 +53,15 @@ def with_ordinary_tensors() -> Iterator[None]:
 def _other_private_bytes(module: nn.Module) -> dict[str, int]:
     buffers = [(place.key, tensor) for place, tensor in filled(places_of(module)) if not place.is_persistent]
     sizes: dict[str, int] = {}
+    has_weights = False
     counted = {0, *(address_of(tensor) for tensor in module.parameters())}
     for key, tensor in (*buffers, *unregistered_tensors(module)):
         # A storage that cannot be resized is not torch's own, and may well be the daemon's.
         if address_of(tensor) not in counted and tensor.untyped_storage().resizable():
             counted.add(address_of(tensor))
+            has_weights |= isinstance(tensor, nn.Parameter)
             sizes[key] = sizes.get(key, 0) + tensor.untyped_storage().nbytes()
-    return sizes if sum(sizes.values()) >= _NOTABLE_BYTES else {}
+    return sizes if has_weights or sum(sizes.values()) >= _NOTABLE_BYTES else {}
 
 
 class Attachment:
@@ -77,7 +78,8 @@ class Attachment:
         self._switching = threading.Lock()
         load = Load(module, weights, reading, is_update=False, watch=watch)
         load.run()
-        self._note(module, weights, load)
+        self._note(module, weights, Spare(weights, reading.spellings), load)
+        self._told = load.warnings, load.private
         self._derived = Derived(module)
 
     def keep(self, module: nn.Module) -> None:
@@ -86,9 +88,10 @@ class Attachment:
                 f"build() leaves {quoted(empty)} on the meta device, and loading {self.name!r} gives that no data; "
                 "make it a real tensor in build()"
             )
+        self._spare.prepare(module)
         _attachments[module] = self
-        self._private |= _other_private_bytes(module)
-        self._warn()
+        texts, private = self._told
+        self._warn(texts, private | _other_private_bytes(module))
 
     @staticmethod
     def within(module: nn.Module) -> Attachment:
@@ -106,48 +109,60 @@ class Attachment:
 
     def update(self, outermost: nn.Module, timeout: float | None) -> int | None:
         try:
-            value: Bundle | Tensor = process_client(self._socket).get(self.name, timeout, newer_than=self._seen)
+            value = process_client(self._socket).get(self.name, timeout, newer_than=self._seen)
         except (NotFound, Timeout):
             return None
-        with self._switching, with_ordinary_tensors():
-            if value.revision <= self._seen:
-                return None
-            self._switch(outermost, value)
-            self._warn()
-            return self._seen
-
-    def _switch(self, outermost: nn.Module, value: Bundle | Tensor) -> None:
         module = self._module()
         assert module is not None
+        with with_ordinary_tensors():
+            # Mapping waits for the daemon, and a wait lets other greenlets run. They must find the lock free and the
+            # module whole, so all of it comes first.
+            with self._passing_over_a_misfit(value.revision):
+                weights = Weights(self.name, value)
+                weights.require_on(self._device)
+            spare = Spare(weights, self._reading.spellings)
+            for one in (self._spare, spare):
+                one.prepare(module)
+            with self._switching:
+                if weights.revision <= self._seen:
+                    return None
+                load = self._switch(outermost, module, weights, spare)
+        self._warn(load.warnings, load.private)
+        return weights.revision
+
+    def _switch(self, outermost: nn.Module, module: nn.Module, weights: Weights, spare: Spare) -> Load:
         self._derived.require_same_merges(outermost, self.name)
+        caches = self._derived.caches(outermost, self._addresses)
+        adapted = adapted_parameters(outermost)
         with self._layout.restored(outermost) as changes:
             if changes.converted:
                 raise InvalidArgument(
                     f"{quoted(changes.converted)} cannot follow {self.name!r}: the module now has something else in "
                     "their place, such as a quantized or reparametrized copy; load it again, or convert it in build()"
                 )
-            with self._passing_over_a_misfit(value.revision):
-                weights = Weights(self.name, value)
-                weights.require_on(self._device)
+            with self._passing_over_a_misfit(weights.revision):
                 load = Load(module, weights, self._reading, is_update=True)
+            edited = self._edits.find(module, adapted)
             if self._device.type == "cuda":
                 # The old revision may have been run on any stream.
                 torch.cuda.synchronize(self._device)
-            caches = self._derived.caches(module, changes.added, self._addresses)
-
-            def map_again() -> dict[str, Any]:
-                return Weights(self.name, self._bundle).state(load.own_state, self._reading.spellings)
-
-            with undone_on_failure(module, load.own_state, self._addresses, map_again):
-                with self._passing_over_a_misfit(value.revision):
+            with undone_on_failure(module, load.own_state, self._addresses, self._spare):
+                with self._passing_over_a_misfit(weights.revision):
                     load.run(self._addresses, changes.reassigned)
                 load.warnings += caches.review(self.name)
-            self._note(module, weights, load)
-        self._seen = value.revision
+            self._note(module, weights, spare, load)
+        self._derived.note(outermost, caches.stale)
+        self._seen = weights.revision
+        if edited:
+            load.warnings.append(
+                f"{quoted(edited)} had been changed since {self.name!r} was loaded, as by merging an adapter or fusing "
+                "layers, and the update has overwritten that; make the change again, or load the module again"
+            )
         if changes.superseded:
-            self._warnings.append(
+            load.warnings.append(
                 f"{quoted(changes.superseded)} no longer follow {self.name!r}, since new layers have taken their place"
             )
+        return load
 
     @contextlib.contextmanager
     def _passing_over_a_misfit(self, revision: int) -> Iterator[None]:
@@ -155,22 +170,22 @@ class Attachment:
         try:
             yield
         except InvalidArgument:
-            self._seen = revision
+            self._seen = max(self._seen, revision)
             raise
 
-    def _note(self, module: nn.Module, weights: Weights, load: Load) -> None:
+    def _note(self, module: nn.Module, weights: Weights, spare: Spare, load: Load) -> None:
         self._layout = Layout(module, "", load.own_state)
-        self._bundle = weights.bundle
+        self._edits = Edits(module, weights)
+        load.private |= self._edits.written
         self._addresses = weights.addresses
-        self._warnings = load.warnings
-        self._private = load.private
+        self._spare = spare
 
-    def _warn(self) -> None:
-        if total := sum(self._private.values()):
-            largest = sorted(self._private, key=self._private.__getitem__, reverse=True)
-            self._warnings.append(
+    def _warn(self, texts: list[str], private: dict[str, int]) -> None:
+        if total := sum(private.values()):
+            largest = sorted(private, key=private.__getitem__, reverse=True)
+            texts.append(
                 f"{total} bytes ({total / 2**20:.1f} MiB) of {self.name!r} stay private to each process: "
                 f"{quoted(largest)}; only dense parameters and buffers that loading leaves as they are can be shared"
             )
-        for text in self._warnings:
+        for text in texts:
             warnings.warn(text, stacklevel=4)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord._errors import InvalidArgument
-from tensord._places import joined, quoted
-from tensord._torch_memory import address_of
+from tensord._places import filled, joined, places_of, quoted
+from tensord._torch_memory import address_of, tensors_within
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator
+
+# Enough for a helper object with a dict of tuples. Further off lie trainers and their optimizers.
+_CACHE_DEPTH = 4
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 def _is_merged(layer: nn.Module) -> bool:
@@ -21,12 +25,41 @@ def _is_merged(layer: nn.Module) -> bool:
     return getattr(layer, "merged", False) is True
 
 
-def _loose_tensors(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The layer's own that are not in its state dict."""
-    buffers = [(name, value) for name, value in layer._buffers.items() if name in layer._non_persistent_buffers_set]
-    for name, value in (*buffers, *vars(layer).items()):
-        if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
-            yield name, value
+def adapted_parameters(outermost: nn.Module) -> set[int]:
+    """The ids of those that an adapter can be merged into."""
+    layers = (layer for layer in outermost.modules() if isinstance(getattr(layer, "merged", None), bool))
+    return {id(parameter) for layer in layers for parameter in layer.parameters()}
+
+
+def _loose_values(layer: nn.Module) -> dict[str, Any]:
+    """The layer's attributes and buffers that are not in its state dict."""
+    # Pruning and the older weight and spectral norms compute a weight again before each call.
+    hooks = layer._forward_pre_hooks.values()
+    renewed = {str(getattr(hook, field, "")) for hook in hooks for field in ("name", "_tensor_name")}
+    buffers = {name: value for name, value in layer._buffers.items() if name in layer._non_persistent_buffers_set}
+    return {
+        name: value for name, value in (buffers | vars(layer)).items() if not (name in _TORCHS_OWN or name in renewed)
+    }
+
+
+class _Loose(NamedTuple):
+    key: str
+    layer: nn.Module
+    attribute: str
+    tensor: torch.Tensor
+
+
+def _loose_tensors(outermost: nn.Module) -> Iterator[_Loose]:
+    """Masks and indices do not come from weights, nor does anything in a layer that has none."""
+    seen: dict[int, Any] = {id(one): one for one in outermost.modules()}
+    seen |= {id(tensor): tensor for place, tensor in filled(places_of(outermost, lazy=True)) if place.is_persistent}
+    for path, layer in outermost.named_modules():
+        if next(layer.parameters(), None) is None:
+            continue
+        for attribute, value in _loose_values(layer).items():
+            for tensor in tensors_within(value, seen, _CACHE_DEPTH):
+                if not isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
+                    yield _Loose(joined(path, attribute), layer, attribute, tensor)
 
 
 def _version(tensor: torch.Tensor) -> tuple[int, int]:
@@ -34,46 +67,60 @@ def _version(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 class _Cache(NamedTuple):
-    key: str
-    layer: nn.Module
-    attribute: str
-    tensor: torch.Tensor
-    # None for a view of a weight, whose version rises with that weight's.
+    loose: _Loose
+    # None for memory of the old revision, whose version and address change although nobody renews it.
     version: tuple[int, int] | None
+    # Other tensors may as well be outputs that the layer has kept, or settings.
+    is_surely_derived: bool
 
-    def is_unchanged(self) -> bool:
-        return getattr(self.layer, self.attribute, None) is self.tensor and self.version in (
-            None,
-            _version(self.tensor),
-        )
+    def is_unchanged(self, layers: dict[int, Any]) -> bool:
+        _, layer, attribute, tensor = self.loose
+        present = tensors_within(getattr(layer, attribute, None), dict(layers), _CACHE_DEPTH)
+        return any(one is tensor for one in present) and self.version in (None, _version(tensor))
 
 
-class Caches(list[_Cache]):
-    """Tensors that layers have gained since they were first loaded. A worker that starts now has none of them."""
+class Caches:
+    """Tensors that layers have gained or changed since they were loaded. A worker that starts now has none of them."""
+
+    def __init__(self, caches: list[_Cache], outermost: nn.Module) -> None:
+        self._caches = caches
+        self._layers = {id(layer): layer for layer in outermost.modules()}
+        self.stale: list[_Loose] = []
 
     def review(self, name: str) -> list[str]:
-        """After loading, refuses the buffers that no hook has renewed, and gives a warning of such attributes."""
-        stale = [cache for cache in self if cache.is_unchanged()]
+        """After loading, refuses or gives a warning of those that no hook has renewed."""
+        stale = [cache for cache in self._caches if cache.is_unchanged(self._layers)]
+        self.stale = [cache.loose for cache in stale]
         cure = "set it to None before the update, or clear or renew it in a load_state_dict hook"
-        if buffers := [cache.key for cache in stale if cache.attribute in cache.layer._buffers]:
+        if derived := dict.fromkeys(cache.loose.key for cache in stale if cache.is_surely_derived):
             raise InvalidArgument(
-                f"{quoted(buffers)} cannot follow {name!r}: it was filled after loading, perhaps from the weights, "
+                f"{quoted(derived)} cannot follow {name!r}: it was filled after loading, perhaps from the weights, "
                 f"and loading leaves it as it is; {cure}"
             )
         if not stale:
             return []
-        keys = quoted(cache.key for cache in stale)
+        keys = quoted(dict.fromkeys(loose.key for loose in self.stale))
         return [f"{keys} was set after {name!r} was loaded, and is stale if it came from the weights; {cure}"]
 
 
 class Derived:
-    """Remembers what each layer had when it was first loaded."""
+    """Remembers what each layer had when it was loaded."""
 
     def __init__(self, module: nn.Module) -> None:
         self._merged = WeakIdKeyDictionary({layer: True for layer in module.modules() if _is_merged(layer)})
-        self._loose = WeakIdKeyDictionary()
+        # By layer, the buffers that began as None.
+        self._unfilled = WeakIdKeyDictionary()
         for layer in module.modules():
-            self._loose[layer] = {name for name, _ in _loose_tensors(layer)}
+            self._unfilled[layer] = {name for name, value in layer._buffers.items() if value is None}
+        self.note(module)
+
+    def note(self, outermost: nn.Module, stale: Collection[_Loose] = ()) -> None:
+        """Takes all but the `stale` to be what loading has left."""
+        self._versions = WeakIdKeyDictionary()
+        for loose in _loose_tensors(outermost):
+            self._versions[loose.tensor] = _version(loose.tensor)
+        for loose in stale:
+            self._versions.pop(loose.tensor, None)
 
     def require_same_merges(self, outermost: nn.Module, name: str) -> None:
         if paths := [path for path, layer in outermost.named_modules() if _is_merged(layer) != (layer in self._merged)]:
@@ -82,21 +129,14 @@ class Derived:
                 "them, since they were loaded; undo that, as with unmerge_adapter(), then update and do it again"
             )
 
-    def caches(self, module: nn.Module, ignored: Collection[str], shared: Collection[int]) -> Caches:
-        """Masks and indices do not come from weights, nor does anything in a layer that has none."""
-        return Caches(
-            _Cache(
-                joined(path, attribute),
-                layer,
-                attribute,
-                tensor,
-                None if address_of(tensor) in shared else _version(tensor),
-            )
-            for path, layer in module.named_modules()
-            if layer in self._loose
-            for attribute, tensor in _loose_tensors(layer)
-            if attribute not in self._loose[layer]
-            and joined(path, attribute) not in ignored
-            and (tensor.is_floating_point() or tensor.is_complex())
-            and next(layer.parameters(), None) is not None
-        )
+    def caches(self, outermost: nn.Module, shared: Collection[int]) -> Caches:
+        """`shared` has the addresses of the revision that the module has now."""
+        weights = {address for one in outermost.parameters() if (address := address_of(one)) in shared}
+        caches = []
+        for loose in _loose_tensors(outermost):
+            _, layer, attribute, tensor = loose
+            if layer not in self._unfilled or self._versions.get(tensor) == _version(tensor):
+                continue
+            is_surely_derived = attribute in self._unfilled[layer] or address_of(tensor) in weights
+            caches.append(_Cache(loose, None if address_of(tensor) in shared else _version(tensor), is_surely_derived))
+        return Caches(caches, outermost)

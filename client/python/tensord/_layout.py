@@ -26,10 +26,8 @@ class Changes:
     converted: list[str] = field(default_factory=list)
     # A new layer that is being trained has.
     superseded: list[str] = field(default_factory=list)
-    # Buffers that are other objects now.
+    # Buffers that are other objects now, or new.
     reassigned: list[str] = field(default_factory=list)
-    # Parameters and buffers that its layers have gained.
-    added: list[str] = field(default_factory=list)
 
 
 class Layout:
@@ -89,7 +87,11 @@ class Layout:
                         moved.add(key)
                     elif not is_gone and getattr(layer, name, None) is not None:
                         view.changes.converted.append(key)
-            view.changes.added += [joined(self._path, name) for name, _ in present.items() if name not in tensors]
+            for name, tensor in present.items():
+                # Loading passes these by anyway, and a hook may renew them.
+                if name not in tensors and name in layer._non_persistent_buffers_set:
+                    wanted[name] = tensor
+                    view.changes.reassigned.append(joined(self._path, name))
             view.plan(layer, registry, wanted)
 
         if is_gone and successor is not None:
@@ -168,10 +170,15 @@ def _showing(layer: nn.Module, registries: dict[str, dict[str, Any]]) -> Iterato
     try:
         yield
     finally:
+        # What hooks have set or deleted meanwhile holds for the real layer too.
         for registry, wanted in registries.items():
+            table = real[registry]
+            for name in list(table):
+                if name in parked and name in attributes:
+                    table[name] = attributes.pop(name)
+                elif (name in parked or name in wanted) and name not in attributes[registry]:
+                    del table[name]
             for name, value in attributes[registry].items():
-                if name not in wanted or (value is not wanted[name] and name in real[registry]):
-                    real[registry][name] = value
-        for name in parked:
-            attributes.pop(name, None)
+                if name not in wanted or (value is not wanted[name] and name in table):
+                    table[name] = value
         attributes.update(covered | real)

@@ -17,7 +17,7 @@ from tensord._torch_memory import address_of, is_plain, private_copy, same_bits,
 from tensord._weights import as_they_are
 
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Callable, Collection
 
     from tensord._skeleton import Watch
     from tensord._weights import Spellings, Weights
@@ -30,6 +30,8 @@ class Reading:
     spellings: Spellings = as_they_are
     # A file has no versions of layers, and torch then takes it for an old one.
     expects_files: bool = False
+    # Gives an update's warnings of a revision that fits, and yet was made for another module.
+    doubts: Callable[[Weights], list[str]] = lambda weights: []
 
 
 def _described(tensor: torch.Tensor) -> str:
@@ -52,7 +54,7 @@ class Load:
         is_update: bool,
         watch: Watch = contextlib.nullcontext,
     ) -> None:
-        self.warnings: list[str] = []
+        self.warnings = reading.doubts(weights) if is_update else []
         # By key, the bytes of weights that are not in the daemon's memory.
         self.private: dict[str, int] = {}
         self._module = module
@@ -118,7 +120,7 @@ class Load:
         # A state dict with anything but tensors cannot be put, nor saved as safetensors.
         others = [key for key, value in self.own_state.items() if _is_extra_state(key) and not is_plain(value)]
         self._optional = {*others, *(place.key for place in self._places if not place.is_required)}
-        if own := [*left_out, *(key for key in others if key not in state)]:
+        if own := [*left_out, *(key for key in others if key not in state and self.own_state[key] is not None)]:
             self.warnings.append(
                 f"{self._weights} has no value for {quoted(own)}, so the module keeps its own; "
                 "state that is a tensor can be shared"
@@ -172,6 +174,9 @@ class Load:
         for place, tensor in self._before:
             if not self._is_update:
                 tensor.requires_grad_(False).grad = None
+            if place.is_intercepted and not isinstance(tensor, nn.Parameter) and address_of(tensor) in old_addresses:
+                # Loaders such as those of torch's observers resize a buffer, which shared memory does not allow.
+                tensor.data = private_copy(tensor)
             if place.key in self._state or tensor.is_meta:
                 continue
             if address_of(tensor) in old_addresses and not place.is_required:
@@ -187,14 +192,23 @@ class Load:
         """Those that the maker's build() made beside these weights."""
         # A hook may refresh one in place, which a GPU's shared memory does not allow.
         copying = runs_code_on_load(self._module)
+        overruled = []
         for place, own in filled(offered):
             given = offered[place]
             if given.shape == own.shape and (given.dtype == own.dtype or given.is_floating_point()):
+                if not (copying or self._is_update) and own.is_cpu and own.dtype == given.dtype:
+                    with self._watch():
+                        overruled += [] if same_bits(own, given.cpu()) else [place.key]
                 given = private_copy(given) if copying else given
                 if own.is_meta:
                     setattr(place.layer, place.attribute, given)
                 else:
                     own.data = given
+        if overruled:
+            self.warnings.append(
+                f"{self._weights} has other values for {quoted(overruled)} than this build() makes, and the module "
+                "takes those; remove the name so that it is made afresh, if they are out of date"
+            )
 
     def _share_buffers(self, offered: dict[Place, torch.Tensor]) -> None:
         ignored = []

@@ -74,18 +74,19 @@ def runs_code_on_load(module: nn.Module) -> bool:
     )
 
 
-def places_of(module: nn.Module) -> list[Place]:
-    """With those that hold None."""
-    return list(_places_below(module, "", _overrides(module, "load_state_dict")))
+def places_of(module: nn.Module, *, lazy: bool = False) -> list[Place]:
+    """With those that hold None. Lazy tensors are refused unless `lazy`."""
+    places = list(_places_below(module, "", _overrides(module, "load_state_dict")))
+    for place, tensor in () if lazy else filled(places):
+        if nn.parameter.is_lazy(tensor):
+            raise InvalidArgument(f"{place.key!r} is lazy and has no shape yet; run the module once inside build()")
+    return places
 
 
 def _places_below(layer: nn.Module, path: str, is_intercepted: bool) -> Iterator[Place]:
     is_intercepted = is_intercepted or _intercepts(layer)
-    for attribute, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-        key = joined(path, attribute)
-        if tensor is not None and nn.parameter.is_lazy(tensor):
-            raise InvalidArgument(f"{key!r} is lazy and has no shape yet; run the module once inside build()")
-        yield Place(key, layer, attribute, is_intercepted)
+    for attribute, _ in (*layer._parameters.items(), *layer._buffers.items()):
+        yield Place(joined(path, attribute), layer, attribute, is_intercepted)
     for name, child in layer._modules.items():
         if child is not None:
             yield from _places_below(child, joined(path, name), is_intercepted)

@@ -25,7 +25,9 @@ class _Save(NamedTuple):
 
 def _has_its_shards(index: Path) -> bool:
     try:
-        return all((index.parent / shard).is_file() for shard in set(json.loads(index.read_bytes())["weight_map"].values()))
+        return all(
+            (index.parent / shard).is_file() for shard in set(json.loads(index.read_bytes())["weight_map"].values())
+        )
     except (ValueError, KeyError, TypeError, AttributeError):
         return False
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import random
+import sys
+import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import nn
 
 from tensord._errors import InvalidArgument
-from tensord._mapped_loads import mapped_loads
+from tensord._mapped_loads import mapped_loads, part_from_file
 from tensord._torch_memory import unregistered_tensors
 from tensord._tracing import Trace
 
@@ -30,6 +33,23 @@ def _all_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from module.named_parameters()
     yield from module.named_buffers()
     yield from unregistered_tensors(module)
+
+
+class _Seeds:
+    """The state of the global generators, so that a build which runs again draws what its only run would have."""
+
+    def __init__(self) -> None:
+        self._torch = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._python = random.getstate()
+        self._numpy = sys.modules["numpy.random"].get_state(legacy=False) if "numpy.random" in sys.modules else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        torch.cuda.set_rng_state_all(self._cuda)
+        random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
 
 
 class _Attempt:
@@ -68,18 +88,30 @@ class _Attempt:
         self.only_kept_the_file = self._keeps_the_file()
         return None if self.only_kept_the_file else (module, result)
 
+    def let_go_of_the_file(self) -> None:
+        """build() may have cached a checkpoint, which then outlives the module that was thrown away."""
+        if self._keeps_the_file():
+            gc.collect()
+        for storage in self._mapped or ():
+            part_from_file(storage)
+
     def _keeps_the_file(self) -> bool:
         return not all(storage.expired() for storage in self._mapped or ())
 
 
 def build_and_load(build: Callable[[], Module], load: Callable[[Module, Watch], Result]) -> tuple[Module, Result]:
     """Runs `build` and then `load`, in the cheapest way that gives what a real build would. Both may run again."""
+    seeds = _Seeds()
     attempts = []
     for mapping in (True, False):
-        attempts.append(_Attempt(mapping=mapping))
-        if done := attempts[-1].run(build, load):
-            return done
-        if not attempts[-1].only_kept_the_file:
+        attempts.append(attempt := _Attempt(mapping=mapping))
+        try:
+            if done := attempt.run(build, load):
+                return done
+        finally:
+            attempt.let_go_of_the_file()
+        seeds.restore()
+        if not attempt.only_kept_the_file:
             break
     module = build()
     result = load(module, contextlib.nullcontext)
@@ -89,4 +121,12 @@ def build_and_load(build: Callable[[], Module], load: Callable[[Module, Watch], 
                 f"{key!r} is left from an earlier call of build(), which gave parameters no values; "
                 "build() must make the whole module anew each time, and cache no part of it"
             )
+    if any(attempt.trace.has_surviving_stand_ins() for attempt in attempts):
+        gc.collect()
+    if any(attempt.trace.has_surviving_stand_ins() for attempt in attempts):
+        warnings.warn(
+            "an earlier call of build() made layers whose parameters have no values, and something outside the "
+            "module, such as a cache or a global, has kept them; make such layers before loading, outside build()",
+            stacklevel=3,
+        )
     return module, result

@@ -27,6 +27,7 @@ def is_plain(value: object) -> TypeGuard[torch.Tensor]:
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not nn.parameter.is_lazy(value)
         and value.layout == torch.strided
         and not (value.is_quantized or value.is_nested)
     )
@@ -37,10 +38,16 @@ def address_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_plain(tensor) and not tensor.is_meta else 0
 
 
+def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
+    """What is equal for two tensors of the very same elements, or None if it has none in memory."""
+    if not is_plain(tensor) or tensor.is_meta:
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not (is_plain(a) and is_plain(b)) or a.is_meta or b.is_meta:
-        return a is b
-    return (a.data_ptr(), a.dtype, a.shape, a.stride()) == (b.data_ptr(), b.dtype, b.shape, b.stride())
+    extent = extent_of(a)
+    return a is b or (extent is not None and extent == extent_of(b))
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

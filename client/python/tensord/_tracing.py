@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensord._scoped import Scoped
 from tensord._torch_memory import is_plain
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ _DESCRIBING = {
     *("is_contiguous", "is_floating_point", "ndimension", "nelement", "numel", "size", "storage_offset", "stride"),
 }
 
-_thread = threading.local()
+_watching: Scoped[Trace] = Scoped("watching")
+_emptying: Scoped[Trace] = Scoped("emptying")
 
 
 def _flattened(values: Any) -> Iterator[Any]:
@@ -40,9 +41,7 @@ def _flattened(values: Any) -> Iterator[Any]:
 
 def _storage_of(tensor: torch.Tensor) -> StorageWeakRef | None:
     with torch._C.DisableTorchFunction():
-        if not is_plain(tensor) or nn.parameter.is_lazy(tensor):
-            return None
-        return StorageWeakRef(tensor.untyped_storage())
+        return StorageWeakRef(tensor.untyped_storage()) if is_plain(tensor) else None
 
 
 def _random_state() -> bytes:
@@ -50,24 +49,14 @@ def _random_state() -> bytes:
 
 
 @contextlib.contextmanager
-def _setting(name: str, trace: Trace | None) -> Iterator[None]:
-    outer = getattr(_thread, name, None)
-    setattr(_thread, name, trace)
-    try:
-        yield
-    finally:
-        setattr(_thread, name, outer)
-
-
-@contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """For a model that is loaded inside the build() of another."""
-    with _setting("watching", None), _setting("emptying", None):
+    with _watching.holding(None), _emptying.holding(None):
         yield
 
 
 def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-    trace: Trace | None = getattr(_thread, "emptying", None)
+    trace = _emptying.get()
     if trace is None or type(parameter) is not nn.Parameter or parameter.is_meta:
         return None
     return trace.stand_in_for(parameter)
@@ -79,7 +68,17 @@ def _install_hook() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_on_registration)  # type: ignore[arg-type]
 
 
-class Trace(TorchFunctionMode):
+class _Watcher(TorchFunctionMode):
+    """Greenlets share torch's stack of modes and may take each other's off it, so any one serves every trace."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (trace := _watching.get()) is None:
+            return func(*args, **kwargs or {})
+        with _watching.holding(None):
+            return trace.run(func, args, kwargs or {})
+
+
+class Trace:
     """Knows which storages are blank: they lack the values that they would have in a real build.
 
     Those are the stand-ins for parameters, the memory that these stand for, random numbers (since skipping an
@@ -88,29 +87,32 @@ class Trace(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         # Something that cannot be followed, such as a number or an exception, came of a blank.
         self.spoiled = False
         # With the device that each would be on.
         self._blanks: dict[StorageWeakRef, torch.device] = {}
+        self._without_data: list[StorageWeakRef] = []
         self._stand_ins = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Follows what this thread computes."""
-        with _setting("watching", self), self:
+        with _watching.holding(self), _Watcher():
             yield
 
     @contextlib.contextmanager
     def emptying(self) -> Iterator[None]:
         """Also replaces the parameters that it registers by stand-ins on the meta device."""
         _install_hook()
-        with warnings.catch_warnings(), _setting("emptying", self), self.watching():
+        with warnings.catch_warnings(), _emptying.holding(self), self.watching():
             warnings.filterwarnings("ignore", r"for .*: copying from a non-meta parameter")
             yield
 
     def has_survivors(self) -> bool:
         return not all(storage.expired() for storage in self._blanks)
+
+    def has_surviving_stand_ins(self) -> bool:
+        return not all(storage.expired() for storage in self._without_data)
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         return self._device_of(tensor) is not None
@@ -125,12 +127,13 @@ class Trace(TorchFunctionMode):
                 self._stand_ins[parameter] = nn.Parameter(empty, parameter.requires_grad)
                 vars(self._stand_ins[parameter]).update(vars(parameter))
                 self._mark([empty, parameter], parameter.device)
+                self._without_data.append(StorageWeakRef(empty.untyped_storage()))
         stand_in: nn.Parameter = self._stand_ins[parameter]
         return stand_in
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(_thread, "watching", None) is not self or not self._blanks:
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Calls one of torch's functions."""
+        if not self._blanks:
             return func(*args, **kwargs)
         inputs = list(_flattened([args, list(kwargs.values())]))
         tensors = [one for one in inputs if isinstance(one, torch.Tensor)]

@@ -11,21 +11,39 @@ import torch
 from tensord._loading import load_into
 from tensord._places import filled, places_of, runs_code_on_load
 from tensord._torch_memory import REGISTRIES, address_of, is_plain, private_copy, same_bits
+from tensord._weights import Weights
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterator
+    from collections.abc import Collection, Iterator
 
     from torch import nn
+
+    from tensord._weights import Spellings
+
+
+class Spare:
+    """A revision in a second mapping, which hooks may write to while an update is undone."""
+
+    def __init__(self, weights: Weights, spellings: Spellings) -> None:
+        self._name, self._bundle, self._spellings = weights.name, weights.bundle, spellings
+        self._mapped: Weights | None = None
+        self._is_fresh = False
+
+    def prepare(self, module: nn.Module) -> None:
+        """This asks the daemon, so it comes early: once a daemon has been stopped, the mapping would be a copy."""
+        if not self._is_fresh and runs_code_on_load(module):
+            self._mapped, self._is_fresh = Weights(self._name, self._bundle), True
+
+    def take(self, keys: Collection[str]) -> dict[str, Any]:
+        self._is_fresh = False
+        return {} if self._mapped is None else self._mapped.state(keys, self._spellings)
 
 
 @contextlib.contextmanager
 def undone_on_failure(
-    module: nn.Module, state: dict[str, Any], shared: Collection[int], map_again: Callable[[], dict[str, Any]]
+    module: nn.Module, state: dict[str, Any], shared: Collection[int], spare: Spare
 ) -> Iterator[None]:
-    """`state` is the module's state dict, and `shared` has the addresses of its tensors in the daemon.
-
-    `map_again` gives its present revision in another mapping, which hooks may write to.
-    """
+    """`state` is the module's state dict, and `shared` has the addresses of its tensors in the daemon."""
     layers = list(module.modules())
     tables = [vars(layer) for layer in layers] + [getattr(layer, name) for layer in layers for name in REGISTRIES]
     entries = [(table, dict(table.items())) for table in tables]
@@ -55,7 +73,7 @@ def undone_on_failure(
         if has_code:
             # Only the module knows where else its hooks and its extra state have reached.
             with contextlib.suppress(Exception):
-                load_into(module, state | map_again() | private, getattr(state, "_metadata", {}))
+                load_into(module, state | spare.take(state) | private, getattr(state, "_metadata", {}))
             restore()
         raise
 

@@ -11,7 +11,7 @@ import torch
 from tensord._bundle import Bundle
 from tensord._errors import InvalidArgument, Unsupported
 from tensord._places import filled, places_of
-from tensord._torch_memory import address_of, is_plain
+from tensord._torch_memory import address_of, extent_of, is_plain
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence
@@ -107,6 +107,9 @@ class Weights:
         """The keys whose values the module that it was made of could not publish."""
         empty = (key for key, tensor in self._tensors.items() if not tensor.numel())
         return [key.removesuffix(_SERIALIZED) for key in empty if key.endswith(_SERIALIZED)]
+
+    def keys_by_extent(self) -> dict[object, str]:
+        return {extent_of(tensor): key for key, tensor in self._tensors.items() if tensor.numel()}
 
     def unwritten_addresses(self) -> set[int]:
         return self.addresses - {address_of(tensor) for tensor in self._tensors.values() if tensor._version}

@@ -56,6 +56,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 # The meta of the revisions that this module publishes.
 _ORIGIN = "transformers.origin"
 _VERSIONS = "transformers.versions"
+_CONFIG = "transformers.config"
 
 
 def from_pretrained(
@@ -106,7 +107,10 @@ def from_pretrained(
         chosen = origin + _suffix(client, place) if name is None else name
         weights = Weights(chosen, _get_current(client, chosen, origin, request, model, place, timeout))
         weights.require_on(place)
-        reading = Reading(functools.partial(_spellings, model.base_model_prefix))
+        reading = Reading(
+            functools.partial(_spellings, model.base_model_prefix),
+            doubts=functools.partial(_doubts, request.config_digest),
+        )
         return Attachment(model, weights, reading, client, watch)
 
     with with_ordinary_tensors():
@@ -159,7 +163,7 @@ def _get_current(
 
     outdated = None
     while True:
-        meta = MADE_META | {_ORIGIN: origin, _VERSIONS: json.dumps(request.versions())}
+        meta = MADE_META | {_ORIGIN: origin, _VERSIONS: json.dumps(request.versions()), _CONFIG: request.config_digest}
         value = client.get_or_put(name, make, meta, newer_than=outdated, device=device, timeout=timeout)
         if made:
             release_heap()
@@ -177,6 +181,12 @@ def _published_versions(meta: Mapping[str, str]) -> dict[str, str]:
         return dict(json.loads(meta[_VERSIONS]))
     except (KeyError, TypeError, ValueError):
         return {}
+
+
+def _doubts(config_digest: str, weights: Weights) -> list[str]:
+    if weights.bundle.meta.get(_CONFIG, config_digest) == config_digest:
+        return []
+    return [f"{weights} was loaded with another config than this model, which keeps its own; load the model again"]
 
 
 def _spellings(prefix: str, key: str) -> list[str]:
@@ -218,6 +228,20 @@ def _dtype_of(arguments: dict[str, Any]) -> torch.dtype | None:
     return dtype
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def _settings_in(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """Without what only says how the model was saved or is called."""
+    ignored = (*_SAME_WEIGHTS, "architectures", "dtype", "torch_dtype", "transformers_version")
+    return {
+        str(key): _settings_in(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ignored and not str(key).startswith("_")
+    }
+
+
 class _Request:
     """One call's source, class and arguments."""
 
@@ -247,6 +271,7 @@ class _Request:
         self._config, self._for_constructor = self._read_config(getattr(model_class, "config_class", None))
         if getattr(self._config, "quantization_config", None):
             raise Unsupported(f"{source!r} is quantized, and such models cannot be shared; load it with transformers")
+        self.config_digest = _digest(_settings_in(self._config.to_dict()))
         self._class = self._class_from_config() if model_class is None else model_class
 
     def origin(self, model: Any) -> str:
@@ -259,10 +284,9 @@ class _Request:
             arguments["revision"] = self._branch
         if self._given_config is not None:
             arguments["config"] = self._config.to_json_string()
-        digest = hashlib.sha256(json.dumps(arguments, sort_keys=True, default=str).encode()).hexdigest()[:12]
         where = os.path.abspath(self._source) if self._is_local else self._source
         where = os.path.join(where, self._hub.get("subfolder", "")).rstrip("/")
-        return f"transformers:{where}:{type(model).__name__}" + (f":{digest}" if arguments else "")
+        return f"transformers:{where}:{type(model).__name__}" + (f":{_digest(arguments)}" if arguments else "")
 
     def versions(self) -> dict[str, str]:
         """What changes when the weights do, found without opening them."""
@@ -323,8 +347,9 @@ class _Request:
             return
         if found is not None:
             raise Unsupported(
-                f"{self._source!r} holds a PEFT adapter, such as LoRA ({_ADAPTER_CONFIG}), and adapters are not shared; "
-                "load the base model from a folder of its own, and then call PeftModel.from_pretrained(base, adapter)"
+                f"{self._source!r} holds a PEFT adapter, such as LoRA ({_ADAPTER_CONFIG}), and adapters are not "
+                "shared; load the base model from a folder of its own, and then call "
+                "PeftModel.from_pretrained(base, adapter)"
             )
 
     def _read_config(self, config_class: Any) -> tuple[Any, dict[str, Any]]:
