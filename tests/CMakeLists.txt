@@ -56,6 +56,7 @@ if(NOT TENSORD_SANITIZE)
   target_compile_definitions(model_test PRIVATE
     MODELS="${CMAKE_CURRENT_SOURCE_DIR}/model" C_COMPILER="${CMAKE_C_COMPILER}")
 endif()
+tensord_test(client_parts tensord_client_objects)
 tensord_test(fences tensord_client_objects test_support)
 tensord_test(loans tensord_client_objects test_support -Wl,--wrap=send)
 

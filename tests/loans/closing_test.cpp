@@ -25,8 +25,8 @@ TEST_F(Channel, AMessageIsNotOpenedOnceItsClientHasEnded) {
     // It must outlast the lock, which its release takes.
     detail::StorageRef part;
     detail::Envelope envelope;
-    detail::Lock lock(session->channel_mutex());
-    return link->borrower.take(envelope) == detail::Borrower::Arrival::message &&
+    detail::Lock lock = session->lock();
+    return link->borrower.take(lock, envelope) == detail::Borrower::Arrival::message &&
            link->borrower.open(lock, envelope, {&part, 1});
   };
   // The same buffer, so that the second needs no request.

@@ -7,7 +7,7 @@
 #include "base/sizes.hpp"
 #include "connection/time_limit.hpp"
 #include "gil.hpp"
-#include "session/fork.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord::python {
 namespace {

@@ -1,13 +1,12 @@
 #include "exported_memory.hpp"
 
 #include "bindings.hpp"
-#include "session/fork.hpp"
 #include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
 
-// A ForkExclusion guards it, because DLPack's deleters run without the GIL. Exports may outlive static objects.
-ExportedMemory::ByAddress& ExportedMemory::all() {
+// The GIL cannot guard it, because DLPack's deleters run without that. Exports may outlive static objects.
+ExportedMemory::ByAddress& ExportedMemory::all(const detail::ForkExclusion& /*lock*/) {
   static auto& by_address = *new ByAddress;
   return by_address;
 }
@@ -16,19 +15,19 @@ ExportedMemory::ExportedMemory(const Tensor& tensor) {
   detail::Storage& storage = *detail::state_of(tensor).storage;
   if (!storage.writable() || !storage.in_pool() || storage.device() != nullptr) return;
   const detail::ForkExclusion lock;
-  entry_ = all().emplace(reinterpret_cast<std::uintptr_t>(storage.data()), &storage);
+  entry_ = all(lock).emplace(reinterpret_cast<std::uintptr_t>(storage.data()), &storage);
 }
 
 ExportedMemory::~ExportedMemory() {
   if (!entry_) return;
   const detail::ForkExclusion lock;
-  all().erase(*entry_);
+  all(lock).erase(*entry_);
 }
 
 Tensor ExportedMemory::at(std::uintptr_t address, std::uint64_t length) {
   const detail::ForkExclusion lock;
-  const auto after = all().upper_bound(address);
-  if (after == all().begin()) return {};
+  const auto after = all(lock).upper_bound(address);
+  if (after == all(lock).begin()) return {};
   const auto [start, storage] = *std::prev(after);
   const std::uint64_t offset = address - start;
   if (length == 0 || offset > storage->length() || length > storage->length() - offset) return {};

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "buffers/storage.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord::python {
 
@@ -24,7 +25,7 @@ class ExportedMemory {
 
  private:
   using ByAddress = std::multimap<std::uintptr_t, detail::Storage*>;
-  static ByAddress& all();
+  static ByAddress& all(const detail::ForkExclusion& lock);
 
   std::optional<ByAddress::iterator> entry_;
 };

@@ -2,7 +2,7 @@
 
 #include "base/fail.hpp"
 #include "bindings.hpp"
-#include "session/fork.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord::python {
 

@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "base/sizes.hpp"
-#include "session/fork.hpp"
 #include "tensors/tensor_access.hpp"
 
 namespace tensord::detail {
@@ -42,19 +41,19 @@ StorageRef LocalStorage::external(std::byte* data, std::uint64_t length, bool wr
 
 void LocalStorage::last_handle_gone() noexcept {
   // A loop and not recursion, because a chain of gradients can be long.
-  Tensor next = std::move(gradient_);
+  Tensor next = std::move(gradient_.without_lock());
   delete this;
   while (next) {
     LocalStorage* local = as_local_storage(*state_of(next).storage);
     if (local == nullptr || local->handles() > 1) break;
-    Tensor after = std::move(local->gradient_);
+    Tensor after = std::move(local->gradient_.without_lock());
     next = std::move(after);
   }
 }
 
 Tensor LocalStorage::gradient() const {
   const ForkExclusion lock;
-  return gradient_;
+  return gradient_(lock);
 }
 
 void LocalStorage::set_gradient(Tensor gradient) {
@@ -68,9 +67,9 @@ void LocalStorage::set_gradient(Tensor gradient) {
            "that gradient would form a cycle: it is, or has as its own gradient, a tensor of the same buffer; use a "
            "clone");
     }
-    link = &local->gradient_;
+    link = &local->gradient_(lock);
   }
-  std::swap(gradient_, gradient);
+  std::swap(gradient_(lock), gradient);
 }
 
 }  // namespace tensord::detail

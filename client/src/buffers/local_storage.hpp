@@ -3,6 +3,8 @@
 #include <tensord/tensor.hpp>
 
 #include "buffers/storage.hpp"
+#include "threads/fork_exclusion.hpp"
+#include "threads/locks.hpp"
 
 namespace tensord::detail {
 
@@ -34,7 +36,7 @@ class LocalStorage final : public Storage {
   void* heap_ = nullptr;
   std::function<void()> deleter_;
   std::weak_ptr<ClientState> origin_;
-  Tensor gradient_;  // A ForkExclusion guards it.
+  Guarded<Tensor, ForkExclusion> gradient_;
 };
 
 inline LocalStorage* as_local_storage(Storage& storage) {

@@ -25,8 +25,7 @@ struct MappedSegment {
 };
 
 // What a client has mapped. A segment stays mapped after its last tensor goes, because mapping it again costs nearly
-// half as much as making it. No descriptor is kept but those of control tables and DMA-BUFs. The session's lock guards
-// it.
+// half as much as making it. No descriptor is kept but those of control tables and DMA-BUFs.
 class Mappings {
  public:
   void add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool);

@@ -117,7 +117,7 @@ Home::Home(Storage& storage) {
 }
 
 Session& Home::session() const {
-  if (session_ != nullptr && (!client_ || !session_->found_lost() || !session_->gone())) return *session_;
+  if (session_ != nullptr && (!client_ || !session_->connection().found_lost() || !session_->gone())) return *session_;
   return (client_ ? *client_ : ClientState::of_process()).session();
 }
 

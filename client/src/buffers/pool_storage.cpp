@@ -1,5 +1,6 @@
 #include "buffers/pool_storage.hpp"
 
+#include "channel/borrower.hpp"
 #include "devices/streams.hpp"
 #include "session/session.hpp"
 
@@ -22,11 +23,38 @@ PoolStorage::PoolStorage(std::shared_ptr<Session> session, const wire::Grant& gr
 
 shared::HoldId PoolStorage::require_hold() {
   if (device_ != nullptr) require_usable_driver(*this);
-  if (!has_hold()) session_->obtain_hold(*this);
+  if (!has_hold()) obtain_hold();
   return hold();
 }
 
-Response PoolStorage::reopen() const { return session_->reopen(*this); }
+void PoolStorage::obtain_hold() {
+  Lock lock = session_->lock();
+  if (has_hold()) return;
+  const Borrower* borrower = loans(lock).borrowed.borrower;
+  const std::uint64_t lane = borrower != nullptr ? borrower->id() : 0;
+  lock.unlock();
+  const auto grants = session_->ask<wire::Grants>(wire::Borrow{lane, {buffer()}});
+  lock.lock();
+  // Another thread may have been first.
+  if (const shared::HoldId granted = grants.grants.at(0).hold; granted != 0)
+    session_->holds().adopt(lock, has_hold() ? nullptr : this, granted);
+  if (!has_hold()) fail(Code::not_found, "the daemon knows of no loan of this tensor: its link was damaged");
+}
+
+Response PoolStorage::reopen() const {
+  Lock lock = session_->lock();
+  const Borrower* borrower = has_hold() ? nullptr : loans(lock).borrowed.borrower;
+  wire::Call request = wire::Open{hold()};
+  if (borrower != nullptr) request = wire::Inspect{borrower->id(), buffer(), true};
+  lock.unlock();
+  Response response = session_->call(std::move(request));
+  if (std::holds_alternative<wire::Failure>(response.reply.result)) response.raise();
+  if (response.descriptors.empty() || response.reply.attachments.front().segment != segment_id())
+    fail_without_descriptors();
+  return response;
+}
+
+bool PoolStorage::may_be_held_elsewhere() const { return session_->holds().may_be_held_elsewhere(*this); }
 
 void PoolStorage::wait_for_fence() {
   if (device_ != nullptr) require_usable_driver(*this);
@@ -45,22 +73,38 @@ void PoolStorage::reclaim(Nanos timeout) {
     fail(Code::permission_denied,
          "only a tensor that this process could once write can be reclaimed; use make_mut() or clone()");
   }
-  if (writable() && !session_->may_be_held_elsewhere(*this)) return;
+  if (writable() && !may_be_held_elsewhere()) return;
   if (child_needs() == ChildNeeds::buffer) {
     fail(Code::timeout, "the buffer may still be held by a forked child that the daemon does not know of; use clone()");
   }
-  if (!frozen_alone_ || !session_->try_reclaim(*this, timeout)) {
+  if (!frozen_alone_ || !try_reclaim_alone(timeout)) {
     session_->ask<wire::Done>(wire::Reclaim{hold(), timeout});
   }
   frozen_alone_ = false;
   access_ = Access::write;
 }
 
+// Without the daemon, if the buffer was this process's alone when it was sent and its loans come back soon.
+bool PoolStorage::try_reclaim_alone(Nanos timeout) {
+  const Nanos patience = later_by(monotonic_now(), std::min(timeout, session_->connection().address().spin));
+  while (is_on_loan()) {
+    if (monotonic_now() >= patience) return false;
+  }
+  return session_->holds().try_reclaim(session_->lock(), *this);
+}
+
+bool PoolStorage::is_on_loan() {
+  const Lock lock = session_->lock();
+  if (loans(lock).out > 0) session_->channels().sweep(lock);
+  return loans(lock).out > 0;
+}
+
 std::uint64_t PoolStorage::ref_count() {
   require_hold();
-  if (!session_->may_be_held_elsewhere(*this) && !(frozen() && session_->is_on_loan(*this))) return handles();
+  if (!may_be_held_elsewhere() && !(frozen() && is_on_loan())) return handles();
   const auto holders = session_->ask<wire::Holders>(wire::CountHolders{hold()});
-  return handles() + holders.others + (child_needs() == ChildNeeds::buffer ? 1 : 0) + session_->handles_on(holders.own);
+  const std::uint64_t own = session_->holds().handles_on(session_->lock(), holders.own);
+  return handles() + holders.others + (child_needs() == ChildNeeds::buffer ? 1 : 0) + own;
 }
 
 void PoolStorage::last_handle_gone() noexcept {
@@ -78,12 +122,16 @@ bool same_buffer(Storage& one, Storage& other) {
 }
 
 Control PoolStorage::find_control() {
-  if (!session_->has_lock_token()) {
-    if (frozen()) return session_->control_of(*this);
-    // A forked child gets its token when the daemon takes it in, which is before any reply.
-    session_->call(wire::GetStatus{});
-  }
-  return remember(session_->control_of(*this));
+  const std::atomic<std::uint32_t>& token = session_->holds().ledger().header().lock_token;
+  // A forked child gets its token when the daemon takes it in, which is before any reply. A frozen buffer
+  // does without meanwhile.
+  const bool without_token = token.load() == 0 && frozen();
+  if (!without_token && token.load() == 0) session_->call(wire::GetStatus{});
+  const Lock lock = session_->lock();
+  Mappings& mappings = session_->mappings(lock);
+  const Control found{&mappings.cell(pool(), cell_index()),
+                      static_cast<shared::LockToken>(mappings.can_lock(pool()) ? token.load() : 0)};
+  return without_token ? found : remember(found);
 }
 
 }  // namespace tensord::detail

@@ -3,6 +3,7 @@
 #include "buffers/mappings.hpp"
 #include "buffers/storage.hpp"
 #include "shared/ledger.hpp"
+#include "threads/session_lock.hpp"
 
 namespace tensord::detail {
 
@@ -17,7 +18,7 @@ class PoolStorage final : public Storage {
     Borrower* borrower = nullptr;
     std::uint32_t index = 0;
   };
-  // Its part in channels. The session's lock guards it.
+  // Its part in channels.
   struct Loans {
     Borrowed borrowed;
     std::uint32_t out = 0;
@@ -56,6 +57,8 @@ class PoolStorage final : public Storage {
   // touched its cell.
   [[nodiscard]] bool cacheable() const { return !left_process_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool left_process() const { return !cacheable(); }
+  // False only if the daemon need not be asked.
+  [[nodiscard]] bool may_be_held_elsewhere() const;
   // Comes before the buffer is published or lent.
   void wait_for_device() {
     if (device_mapping_ != nullptr || has_streams()) wait_for_fence();
@@ -66,39 +69,43 @@ class PoolStorage final : public Storage {
   void reclaim(Nanos timeout);
   std::uint64_t ref_count();
 
-  // For the session, under its lock.
-  void begin_use(std::uint64_t length) {
+  void mark_left_process() { left_process_.store(true, std::memory_order_relaxed); }
+
+  // For the session's parts.
+  void begin_use(Locked lock, std::uint64_t length) {
     length_ = length;
-    loans = {};
+    loans(lock) = {};
     handles_.store(1, std::memory_order_relaxed);
     access_.store(Access::write, std::memory_order_relaxed);
     frozen_alone_.store(false, std::memory_order_relaxed);
     if (shared::ControlCell* cell = cell_.load(std::memory_order_relaxed)) cell->reset();
   }
-  void begin_borrowing(Borrowed loan, std::uint64_t length) {
+  void begin_borrowing(Locked lock, Borrowed loan, std::uint64_t length) {
     length_ = length;
-    loans = {loan};
+    loans(lock) = {loan};
     handles_.store(1, std::memory_order_relaxed);
     mark_left_process();
   }
   // Only the ledger tells the daemon of this.
-  void freeze_alone() {
+  void freeze_alone(Locked /*lock*/) {
     access_.store(Access::frozen, std::memory_order_release);
     frozen_alone_.store(true, std::memory_order_relaxed);
   }
-  void set_hold(shared::HoldId hold) { hold_.store(hold, std::memory_order_release); }
-  void mark_left_process() { left_process_.store(true, std::memory_order_relaxed); }
-  void set_child_needs(ChildNeeds needs) { child_needs_.store(needs, std::memory_order_relaxed); }
-  void mark_unused() { handles_.store(0, std::memory_order_relaxed); }
-  void forget_control() { cell_ = nullptr; }
-  void unmap() { segment_.reset(); }
+  void set_hold(Locked /*lock*/, shared::HoldId hold) { hold_.store(hold, std::memory_order_release); }
+  void set_child_needs(Locked /*lock*/, ChildNeeds needs) { child_needs_.store(needs, std::memory_order_relaxed); }
+  void mark_unused(Locked /*lock*/) { handles_.store(0, std::memory_order_relaxed); }
+  void forget_control(Locked /*lock*/) { cell_ = nullptr; }
+  void unmap(Locked /*lock*/) { segment_.reset(); }
 
-  Loans loans;
+  Guarded<Loans, Locked> loans;
 
  private:
   void last_handle_gone() noexcept override;
   Control find_control() override;
   [[gnu::noinline]] void wait_for_fence();
+  void obtain_hold();
+  bool is_on_loan();
+  bool try_reclaim_alone(Nanos timeout);
 
   std::shared_ptr<Session> session_;
   std::shared_ptr<const MappedSegment> segment_;

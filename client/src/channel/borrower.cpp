@@ -4,8 +4,9 @@
 #include <map>
 
 #include "channel/channel_link.hpp"
+#include "channel/indirect_bundle.hpp"
 #include "session/session.hpp"
-#include "values/value_codec.hpp"
+#include "wire/limits.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -24,7 +25,7 @@ Borrower::Borrower(ChannelLink& link, shared::Lane lane, shared::LaneId id) : li
 
 Borrower::~Borrower() = default;
 
-Borrower::Arrival Borrower::take(Envelope& envelope) {
+Borrower::Arrival Borrower::take(Locked lock, Envelope& envelope) {
   // Each turn but the last means that the lender has dropped a message, which a hostile one could do without end.
   for (std::size_t turn = 0; turn <= 2 * lane_.ring.size(); ++turn) {
     const shared::Entry& entry = lane_.entry(next_);
@@ -39,29 +40,29 @@ Borrower::Arrival Borrower::take(Envelope& envelope) {
     const bool has_loan = envelope.loan() < lane_.loans.size();
     // If the entry was overwritten while it was read, its loan had been dropped before.
     if (!lane_.latest || (has_loan && lane_.loans[envelope.loan()].take(position))) {
-      return has_loan && envelope.well_formed() ? accept(envelope) : Arrival::garbage;
+      return has_loan && envelope.well_formed() ? accept(lock, envelope) : Arrival::garbage;
     }
     ++next_;
   }
   return Arrival::nothing;
 }
 
-Borrower::Arrival Borrower::accept(const Envelope& envelope) {
+Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
   if (!envelope.has(Envelope::kDeclined)) {
     const std::uint32_t loan = envelope.loan();
     prefetch_for_writing(&lane_.loans[loan]);
     // A message often answers the last one, whose buffer the next allocation will then look for.
-    prefetch_for_writing(link_.session().newest_loan);
+    prefetch_for_writing(link_.session().channels().newest_loan(lock));
     if (loans_.size() <= loan) loans_.resize(loan + 1);
     // The daemon has ended the relay, and the lender has used the loan again.
-    if (loans_[loan].relayed) give_back(loan);
+    if (loans_[loan].relayed) give_back(lock, loan);
     if (loans_[loan].position != 0) return Arrival::garbage;
     loans_[loan].position = next_;
     ++kept_;
   }
   lane_.header->received.store(++received_, std::memory_order_relaxed);
   lane_.header->passed.store(next_++);
-  if (!lane_.latest) link_.ring(shared::kForRoom);
+  if (!lane_.latest) link_.ring(lock, shared::kForRoom);
   return Arrival::message;
 }
 
@@ -83,38 +84,27 @@ bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> 
 
   Session& session = link_.session();
   // The daemon has then taken back all that it had borrowed.
-  if (session.ended()) fail(Code::closed, "the client was closed");
+  session.buffers().require_not_ended(lock);
   for (std::size_t index = 0; index < parts.size(); ++index) {
     auto& [grant, segment, spare] = *known[index];
     PoolStorage* storage =
         spare.empty() ? new PoolStorage(session.shared_from_this(), grant, segment) : spare.back().release();
     if (!spare.empty()) spare.pop_back();
-    session.begin_borrowing(*storage, {this, envelope.loan()}, envelope.part(index).length);
+    session.buffers().begin_borrowing(lock, *storage, {this, envelope.loan()}, envelope.part(index).length);
     loans_[envelope.loan()].parts.push_back(storage);
     parts[index] = StorageRef::adopt(storage);
   }
-  if (link_.detached()) session.departed_links.add(link_);
+  if (link_.detached(lock)) session.channels().note_departed(lock, link_);
   return true;
 }
 
 // The loan is not touched before the last request is answered, so that a call which gives up keeps the message.
 bool Borrower::open_indirect(Lock& lock, const Envelope& envelope, Value& value) {
-  try {
+  {
     const Unlocked unlocked(lock);
-    Session& session = link_.session();
-    Response lent = session.call(wire::Borrow{id_, {envelope.part(0).buffer}});
-    const std::vector<wire::Grant>& grants = lent.as<wire::Grants>().grants;
-    if (grants.size() != 1 || grants.front().hold == 0) return false;
-    const std::vector<StorageRef> carrier = session.adopt(grants, lent);
-    pool_storage_in(*carrier.front()).mark_left_process();
-    Response response = session.call(wire::GetGradient{grants.front().hold});
-    if (std::holds_alternative<wire::Done>(response.reply.result)) return false;
-    value = receive_value(session, response);
-  } catch (const Error& error) {
-    if (error.code() != Code::invalid_argument) throw;
-    return false;
+    if (!IndirectBundle::fetch(link_.session(), id_, envelope, value)) return false;
   }
-  give_back(envelope.loan());
+  give_back(lock, envelope.loan());
   return true;
 }
 
@@ -127,35 +117,50 @@ Borrower::Known* Borrower::find_known(std::uint64_t buffer) {
 }
 
 bool Borrower::inspect(Lock& lock, std::uint64_t buffer) {
-  Known known;
-  {
-    const Unlocked unlocked(lock);
-    std::tie(known.grant, known.segment) = link_.session().inspect(id_, buffer);
+  Session& session = link_.session();
+  // The second time, the daemon attaches the segment even if it has done so before.
+  for (const bool again : {false, true}) {
+    Response response;
+    {
+      const Unlocked unlocked(lock);
+      response = session.call(wire::Inspect{id_, buffer, again});
+    }
+    if (response.failed_with(Code::not_found)) return false;
+    const wire::Grant grant = response.as<wire::Inspected>().grant;
+    auto segment = session.buffers().map(lock, grant, response);
+    if (!segment) continue;
+    if (known_.size() >= kMostKnown) forget_buffers(lock, 0);
+    known_.try_emplace(buffer, Known{grant, std::move(segment)});
+    return true;
   }
-  if (!known.segment) return false;
-  if (known_.size() >= kMostKnown) forget_buffers(0);
-  known_.try_emplace(buffer, std::move(known));
-  return true;
+  fail_without_descriptors();
 }
 
 void Borrower::trade_loans_for_holds(Lock& lock) {
   for (std::uint32_t loan = 0; loan < loans_.size(); ++loan) {
     const bool ended_by_daemon =
         loans_[loan].relayed && lane_.loans[loan].word().state_at(loans_[loan].position) == shared::LoanState::returned;
-    if (ended_by_daemon) give_back(loan);
+    if (ended_by_daemon) give_back(lock, loan);
   }
-  link_.session().obtain_holds(lock, *this, without_holds());
+  for (wire::Borrow& request : requests_for_holds(without_holds(lock))) {
+    wire::Grants grants;
+    {
+      const Unlocked unlocked(lock);
+      grants = link_.session().ask<wire::Grants>(std::move(request));
+    }
+    adopt_holds(lock, grants.grants);
+  }
   for (std::uint32_t loan = 0; loan < loans_.size(); ++loan) {
     const std::vector<PoolStorage*>& parts = loans_[loan].parts;
     if (!parts.empty() && std::all_of(parts.begin(), parts.end(), [](PoolStorage* part) { return part->has_hold(); })) {
       // Those without handles needed the hold only so that the daemon would take over what they have lent on.
-      for (PoolStorage* part : parts) link_.session().give_back_if_unused(*part);
-      give_back(loan);
+      for (PoolStorage* part : parts) link_.session().holds().give_back_if_unused(lock, *part);
+      give_back(lock, loan);
     }
   }
 }
 
-std::vector<PoolStorage*> Borrower::without_holds() const {
+std::vector<PoolStorage*> Borrower::without_holds(Locked /*lock*/) const {
   std::vector<PoolStorage*> storages;
   for (const Kept& kept : loans_) {
     std::copy_if(kept.parts.begin(), kept.parts.end(), std::back_inserter(storages),
@@ -164,59 +169,72 @@ std::vector<PoolStorage*> Borrower::without_holds() const {
   return storages;
 }
 
-void Borrower::adopt_holds(std::span<const wire::Grant> grants) noexcept {
+std::vector<wire::Borrow> Borrower::requests_for_holds(std::span<PoolStorage* const> storages) const {
+  std::vector<wire::Borrow> requests;
+  for (const PoolStorage* storage : storages) {
+    if (requests.empty() || requests.back().buffers.size() == wire::kMaxBorrowed) requests.push_back({id_});
+    requests.back().buffers.push_back(storage->buffer());
+  }
+  return requests;
+}
+
+void Borrower::adopt_holds(Locked lock, std::span<const wire::Grant> grants) noexcept {
   // Of two that are the same buffer, the one in use comes first.
   std::multimap<std::pair<std::uint64_t, bool>, PoolStorage*> waiting;
-  for (PoolStorage* storage : without_holds())
-    waiting.emplace(std::pair(storage->buffer(), storage->loans.unused), storage);
+  for (PoolStorage* storage : without_holds(lock))
+    waiting.emplace(std::pair(storage->buffer(), storage->loans(lock).unused), storage);
   for (const wire::Grant& grant : grants) {
     const auto found = waiting.lower_bound({grant.buffer, false});
     PoolStorage* storage =
         found != waiting.end() && found->first.first == grant.buffer ? waiting.extract(found).mapped() : nullptr;
-    if (grant.hold != 0) link_.session().adopt_hold(storage, grant.hold);
+    if (grant.hold != 0) link_.session().holds().adopt(lock, storage, grant.hold);
   }
 }
 
-void Borrower::discard(const Envelope& envelope) noexcept {
-  if (!envelope.has(Envelope::kDeclined)) give_back(envelope.loan());
+void Borrower::discard(Locked lock, const Envelope& envelope) noexcept {
+  if (!envelope.has(Envelope::kDeclined)) give_back(lock, envelope.loan());
 }
 
-void Borrower::relay(const PoolStorage& storage) noexcept { relay_if_unused(storage.loans.borrowed.index); }
+void Borrower::relay(Locked lock, const PoolStorage& storage) noexcept {
+  relay_if_unused(lock, storage.loans(lock).borrowed.index);
+}
 
-void Borrower::relay_if_unused(std::uint32_t loan) noexcept {
+void Borrower::relay_if_unused(Locked lock, std::uint32_t loan) noexcept {
   Kept& kept = loans_[loan];
-  if (std::any_of(kept.parts.begin(), kept.parts.end(), [](const PoolStorage* part) { return !part->loans.unused; }))
+  if (std::any_of(kept.parts.begin(), kept.parts.end(),
+                  [&](const PoolStorage* part) { return !part->loans(lock).unused; }))
     return;
-  if (!std::exchange(kept.relayed, true)) announce(lane_.loans[loan].relay());
+  if (!std::exchange(kept.relayed, true)) announce(lock, lane_.loans[loan].relay());
 }
 
-std::unique_ptr<PoolStorage> Borrower::finish(PoolStorage* storage) noexcept {
+std::unique_ptr<PoolStorage> Borrower::finish(Locked lock, PoolStorage* storage) noexcept {
   std::unique_ptr<PoolStorage> owned(storage);
-  const std::uint32_t loan = std::exchange(storage->loans.borrowed, {}).index;
+  const std::uint32_t loan = std::exchange(storage->loans(lock).borrowed, {}).index;
   std::vector<PoolStorage*>& parts = loans_[loan].parts;
   std::erase(parts, storage);
   if (parts.empty()) {
-    give_back(loan);
+    give_back(lock, loan);
   } else {
-    relay_if_unused(loan);
+    relay_if_unused(lock, loan);
   }
-  if (Known* known = link_.detached() ? nullptr : find_known(storage->buffer()))
+  if (Known* known = link_.detached(lock) ? nullptr : find_known(storage->buffer()))
     known->spare.push_back(std::move(owned));
   return owned;
 }
 
-void Borrower::give_back(std::uint32_t loan) noexcept {
+void Borrower::give_back(Locked lock, std::uint32_t loan) noexcept {
   Kept& kept = loans_[loan];
-  for (PoolStorage* part : kept.parts) part->loans.borrowed = {};
+  assert(kept_ > 0 && kept.position != 0);
+  for (PoolStorage* part : kept.parts) part->loans(lock).borrowed = {};
   kept.parts.clear();
   kept.relayed = false;
   --kept_;
   const std::uint64_t position = std::exchange(kept.position, 0);
-  announce(lane_.loans[loan].give_back(position));
-  if (link_.detached() && return_whatever(lane_.loans[loan])) link_.session().signal_release();
+  announce(lock, lane_.loans[loan].give_back(position));
+  if (link_.detached(lock) && return_whatever(lane_.loans[loan])) link_.session().connection().signal_release();
 }
 
-void Borrower::return_strays(bool damaged) noexcept {
+void Borrower::return_strays(Locked /*lock*/, bool damaged) noexcept {
   const std::size_t used =
       damaged ? lane_.loans.size() : std::max<std::size_t>(lane_.header->loans_used.load(), loans_.size());
   bool any = false;
@@ -224,25 +242,25 @@ void Borrower::return_strays(bool damaged) noexcept {
     if (loan < loans_.size() && loans_[loan].position != 0) continue;
     any = return_whatever(lane_.loans[loan]) || any;
   }
-  if (any) link_.session().signal_release();
+  if (any) link_.session().connection().signal_release();
 }
 
-void Borrower::announce(shared::LoanWord was) noexcept {
-  if (was.taken_over()) link_.session().signal_release();
+void Borrower::announce(Locked lock, shared::LoanWord was) noexcept {
+  if (was.taken_over()) link_.session().connection().signal_release();
   lane_.header->let_go.store(++let_go_);
-  link_.ring(shared::kForRoom);
+  link_.ring(lock, shared::kForRoom);
 }
 
-void Borrower::forget_buffers(std::uint64_t segment) noexcept {
+void Borrower::forget_buffers(Locked /*lock*/, std::uint64_t segment) noexcept {
   recent_ = {};
   std::erase_if(known_, [&](const auto& entry) { return segment == 0 || entry.second.grant.segment == segment; });
 }
 
-void Borrower::abandon_in_child() noexcept {
+void Borrower::abandon_in_child(Locked lock) noexcept {
   for (const Kept& kept : loans_) {
-    for (PoolStorage* part : kept.parts) part->loans = {};
+    for (PoolStorage* part : kept.parts) part->loans(lock) = {};
   }
-  forget_buffers(0);
+  forget_buffers(lock, 0);
 }
 
 }  // namespace tensord::detail

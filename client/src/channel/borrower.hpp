@@ -2,13 +2,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include "channel/envelope.hpp"
-#include "connection/quick_mutex.hpp"
 #include "shared/link.hpp"
+#include "threads/session_lock.hpp"
 
 namespace tensord::detail {
 
@@ -22,8 +21,7 @@ struct Taken {
   Envelope envelope;
 };
 
-// The side of a lane that reads messages, with its own record of what it has on loan. The session's lock guards it, and
-// the calls that take the lock let go of it while they ask the daemon.
+// The side of a lane that reads messages, with its own record of what it has on loan.
 class Borrower {
  public:
   enum class Arrival { nothing, message, garbage };
@@ -34,36 +32,40 @@ class Borrower {
   ~Borrower();
 
   // The word that changes when the next message comes, and the position that it then has at least.
-  [[nodiscard]] const std::atomic<std::uint64_t>& next_word() const { return lane_.entry(next_).position; }
-  [[nodiscard]] std::uint64_t next_position() const { return next_; }
-  [[nodiscard]] bool has_queued() const { return lane_.published(next_); }
-  Arrival take(Envelope& envelope);
+  [[nodiscard]] const std::atomic<std::uint64_t>& next_word(Locked /*lock*/) const {
+    return lane_.entry(next_).position;
+  }
+  [[nodiscard]] std::uint64_t next_position(Locked /*lock*/) const { return next_; }
+  [[nodiscard]] bool has_queued(Locked /*lock*/) const { return lane_.published(next_); }
+  Arrival take(Locked lock, Envelope& envelope);
   // Makes the storages of a message that was taken, whose loan then ends with them. It makes none if it throws,
   // or if the message names what is not on loan, in which case it returns false.
   [[nodiscard]] bool open(Lock& lock, const Envelope& envelope, std::span<StorageRef> parts);
   // The same for an indirect bundle, whose value has holds and no need of the loan.
   [[nodiscard, gnu::noinline]] bool open_indirect(Lock& lock, const Envelope& envelope, Value& value);
-  void discard(const Envelope& envelope) noexcept;
+  void discard(Locked lock, const Envelope& envelope) noexcept;
 
   // For the session, about a borrowed storage without handles: when it is still lent on, and when it is done with.
-  void relay(const PoolStorage& storage) noexcept;
-  [[nodiscard]] std::unique_ptr<PoolStorage> finish(PoolStorage* storage) noexcept;
+  void relay(Locked lock, const PoolStorage& storage) noexcept;
+  [[nodiscard]] std::unique_ptr<PoolStorage> finish(Locked lock, PoolStorage* storage) noexcept;
 
   [[nodiscard]] shared::LaneId id() const { return id_; }
   [[nodiscard]] std::uint64_t dropped() const { return lane_.header->dropped.load(std::memory_order_relaxed); }
-  [[nodiscard]] bool idle() const { return kept_ == 0; }
+  [[nodiscard]] bool idle(Locked /*lock*/) const { return kept_ == 0; }
   // The storages that have a loan here and no hold.
-  [[nodiscard]] std::vector<PoolStorage*> without_holds() const;
-  // Gives holds to those of these buffers that are still here. It never lets go of the lock.
-  void adopt_holds(std::span<const wire::Grant> grants) noexcept;
+  [[nodiscard]] std::vector<PoolStorage*> without_holds(Locked lock) const;
+  // As many as the daemon's limit on one request makes necessary.
+  [[nodiscard]] std::vector<wire::Borrow> requests_for_holds(std::span<PoolStorage* const> storages) const;
+  // Gives holds to those of these buffers that are still here.
+  void adopt_holds(Locked lock, std::span<const wire::Grant> grants) noexcept;
   // Ends the loans of the messages that are kept. Their storages get holds instead.
   [[gnu::noinline]] void trade_loans_for_holds(Lock& lock);
   // Once nothing more is taken: returns every loan that it does not keep, whatever garbage has made of its word.
-  [[gnu::noinline]] void return_strays(bool damaged) noexcept;
+  [[gnu::noinline]] void return_strays(Locked lock, bool damaged) noexcept;
   // Forgets what it knows of a segment's buffers or, for 0, of all.
-  void forget_buffers(std::uint64_t segment) noexcept;
+  void forget_buffers(Locked lock, std::uint64_t segment) noexcept;
   // A child has holds instead, and must not touch the parent's link.
-  void abandon_in_child() noexcept;
+  void abandon_in_child(Locked lock) noexcept;
 
  private:
   struct Kept {
@@ -78,12 +80,12 @@ class Borrower {
     std::vector<std::unique_ptr<PoolStorage>> spare;
   };
 
-  Arrival accept(const Envelope& envelope);
+  Arrival accept(Locked lock, const Envelope& envelope);
   Known* find_known(std::uint64_t buffer);
   [[gnu::noinline]] bool inspect(Lock& lock, std::uint64_t buffer);
-  [[gnu::noinline]] void relay_if_unused(std::uint32_t loan) noexcept;
-  void give_back(std::uint32_t loan) noexcept;
-  void announce(shared::LoanWord was) noexcept;
+  [[gnu::noinline]] void relay_if_unused(Locked lock, std::uint32_t loan) noexcept;
+  void give_back(Locked lock, std::uint32_t loan) noexcept;
+  void announce(Locked lock, shared::LoanWord was) noexcept;
 
   ChannelLink& link_;
   const shared::Lane lane_;

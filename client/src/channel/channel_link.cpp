@@ -10,7 +10,7 @@ namespace tensord::detail {
   const int socket = socket_.get();
   ::send(socket, "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
   // If the program has closed it, the end's next call must say so.
-  if (socket < 0) std::ignore = session_.found_gone();
+  if (socket < 0) std::ignore = session_.connection().found_gone();
 }
 
 }  // namespace tensord::detail

@@ -20,8 +20,7 @@ inline void prefetch_for_writing(const void* address) {
 #endif
 }
 
-// One end's side of a link. The session keeps it after the end has let go, until no loan is left. The session's lock
-// guards it.
+// One end's side of a link. The session keeps it after the end has let go, until no loan is left.
 class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
  public:
   ChannelLink(Session& session, const wire::LinkRecord& record, shared::Side side, MappedFile memory, Fd socket)
@@ -30,7 +29,9 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
         side_(side),
         memory_(std::move(memory)),
         view_(memory_.data(), terms_of(record)),
-        socket_(std::move(socket)),
+        // There may be more closed links than the process has descriptors.
+        socket_(record.closed ? KeptFd() : KeptFd(std::move(socket))),
+        closed_(record.closed),
         lender(*this, view_.lane(side), side == shared::Side::sender ? record.max_held : 0),
         borrower(*this, view_.lane(other(side)), shared::lane_id(id_, other(side))) {}
 
@@ -40,11 +41,11 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
 
   [[nodiscard]] Session& session() const { return session_; }
   [[nodiscard]] std::uint64_t id() const { return id_; }
-  [[nodiscard]] const KeptFd& socket() const { return socket_; }
+  [[nodiscard]] const KeptFd& socket(Locked /*lock*/) const { return socket_; }
   [[nodiscard]] shared::WakeWord& own_wake_word() const { return view_.wake_word(side_); }
 
   // Wakes the other side if it waits for one of these changes, which a sequentially consistent write or fence precedes.
-  void ring(std::uint32_t changes) const {
+  void ring(Locked /*lock*/, std::uint32_t changes) const {
     shared::WakeWord& wake_word = view_.wake_word(other(side_));
     const std::uint32_t how = shared::mark_woken(wake_word, changes);
     if ((how & shared::kByFutex) != 0) shared::futex_wake_all(wake_word.word);
@@ -52,17 +53,18 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
   }
 
   // The other side has left, or this one has. Nothing more is lent, and nobody is woken.
-  [[nodiscard]] bool closed() const { return closed_; }
-  void close() {
+  [[nodiscard]] bool closed(Locked /*lock*/) const { return closed_; }
+  void close(Locked /*lock*/) {
     closed_ = true;
     socket_.reset();
   }
   // Its end takes nothing more from it. It is closed first.
-  [[nodiscard]] bool detached() const { return detached_; }
-  void detach(bool damaged) {
+  [[nodiscard]] bool detached(Locked /*lock*/) const { return detached_; }
+  void detach(Locked lock, bool damaged) {
+    assert(closed_);
     detached_ = true;
-    borrower.return_strays(damaged);
-    borrower.forget_buffers(0);
+    borrower.return_strays(lock, damaged);
+    borrower.forget_buffers(lock, 0);
   }
 
  private:
@@ -74,14 +76,14 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
   const MappedFile memory_;
   const shared::Link view_;
   KeptFd socket_;
-  bool closed_ = false;
+  bool closed_;
   bool detached_ = false;
 
  public:
   Lender lender;
   Borrower borrower;
   // At a sender: the sequences of the requests that the receiver has neither answered nor declined.
-  std::set<std::uint64_t> unanswered;
+  Guarded<std::set<std::uint64_t>, Locked> unanswered;
 };
 
 }  // namespace tensord::detail

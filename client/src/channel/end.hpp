@@ -1,15 +1,13 @@
 #pragma once
 
-#include <list>
 #include <tensord/channel.hpp>
 
 #include "base/at_exit.hpp"
-#include "channel/channel_link.hpp"
-#include "channel/sleeper.hpp"
+#include "channel/end_links.hpp"
+#include "channel/waiters.hpp"
 #include "connection/time_limit.hpp"
-#include "connection/wakeup.hpp"
-#include "session/fork.hpp"
 #include "session/session.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord::detail {
 
@@ -40,8 +38,8 @@ struct ChannelAccess {
   static void ask(Message& message, std::shared_ptr<Question> question) { message.question_ = std::move(question); }
 };
 
-// What a sender and a receiver have in common: being in a channel, following its links, and waiting. The session's lock
-// guards it. Of the threads that wait, one sleeps for all.
+// What a sender and a receiver have in common: being in a channel, and the steps of a call there. A call enters, which
+// takes the session's lock and catches up with the daemon, waits until it can go on, and may open a message.
 class End {
  public:
   End(ClientState& client, wire::Join join, Seconds spin);
@@ -79,25 +77,24 @@ class End {
 
   // Throws unless it is open, and catches up with the daemon's news.
   Lock enter() {
-    Lock lock(session().channel_mutex());
+    Lock lock = session().lock();
     catch_up(lock);
     return lock;
   }
   // The same without the news, so that it never waits.
   Lock enter_at_once() {
-    Lock lock(session().channel_mutex());
+    Lock lock = session().lock();
     require_open();
     return lock;
   }
-  [[nodiscard]] bool has_news() const { return news_.load(std::memory_order_acquire) != news_seen_; }
+  [[nodiscard]] bool has_news(Locked lock) const { return !links_.has_seen(lock, links_.news()); }
+  [[nodiscard]] Sleeper& sleeper() const { return waiters_->sleeper(); }
 
   // Tries until the attempt succeeds or the time is up. `reasons` are shared::kForMessage and kForRoom.
   template <class Attempt>
   bool wait(Lock& lock, Nanos timeout, std::uint32_t reasons, Attempt attempt) {
     return attempt() || wait_slowly(lock, timeout, reasons, std::ref(attempt));
   }
-  // After this thread has changed what others may be waiting for.
-  [[gnu::noinline]] void wake_others();
 
   // Makes the message, and lets go of the lock. If the link is damaged, it cuts that and returns false with the lock.
   // If it throws, `taken.link` is still set if the message can be opened again.
@@ -105,55 +102,40 @@ class End {
   // Leaves a link that has garbage in it.
   [[gnu::noinline]] void cut(Lock& lock, ChannelLink& link);
   // Lets go of a closed link once there is nothing more to take from it.
-  [[gnu::noinline]] void drop(ChannelLink& link, bool damaged = false);
-  [[gnu::noinline]] void arm_descriptor(std::uint32_t reasons) const;
-  [[gnu::noinline]] void clear_descriptor();
+  void drop(Locked lock, ChannelLink& link) { links_.drop(lock, sleeper(), link, false); }
 
   const std::shared_ptr<ClientState> client_;
   const std::shared_ptr<Session> session_;
   const wire::Join join_;
-  std::vector<std::shared_ptr<ChannelLink>> links_;
-  std::unique_ptr<Sleeper> sleeper_;
-  bool ever_linked_ = false;
+  EndLinks links_;
+  // Null only until the constructor has the daemon's socket, and there is no link until then.
+  std::unique_ptr<Waiters> waiters_;
   std::atomic<bool> closed_ = false;
-  // Messages that were missed, apart from those that the present links count.
-  std::uint64_t missed_ = 0;
   // Taken messages that an interruption kept from being opened.
-  std::vector<Taken> unopened_;
+  Guarded<std::vector<Taken>, Locked> unopened_;
 
  private:
   void catch_up(Lock& lock) {
-    if (closed_ || has_news() || session_->lost()) refresh(lock);
-    while (!session_->departed_links.empty()) {
-      session_->departed_links.free_all(lock, *session_);
+    if (closed_ || has_news(lock) || session_->lost()) refresh(lock);
+    while (session_->channels().has_departed(lock)) {
+      session_->channels().free_departed(lock);
       refresh(lock);
     }
   }
+  [[gnu::noinline]] void refresh(Lock& lock);
+  bool wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons, const std::function<bool()>& attempt);
+  void lead(Lock& lock, Nanos deadline, std::uint32_t reasons);
+  bool leave(Lock& lock, const wire::Leave& request) noexcept;
+
   [[gnu::noinline]] void require_open() const;
   void require_descriptors() const;
-  [[gnu::noinline]] void refresh(Lock& lock);
-  bool try_refresh(Lock& lock, std::uint64_t news);
-  void follow_list(const std::vector<wire::LinkRecord>& records);
-  void close_link(ChannelLink& link);
-  std::shared_ptr<ChannelLink> open_link(const wire::LinkRecord& record);
-  bool wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons, const std::function<bool()>& attempt);
-  void lead(Lock& lock, Nanos deadline);
-  [[gnu::noinline]] void follow(Lock& lock, Nanos deadline);
-  void wake_followers();
   [[gnu::noinline]] void require_daemon() const;
   [[noreturn]] void fail_left_behind() const;
 
   const std::uint32_t fork_depth_ = fork_depth;
-  const std::atomic<std::uint64_t>& news_;
-  std::uint64_t news_seen_ = UINT64_MAX;  // The daemon's count never gets there.
   std::uint64_t id_ = 0;
-  std::uint64_t last_link_ = 0;
-  std::uint32_t refreshing_ = 0;
-  std::uint64_t refreshes_done_ = 0;
-
-  std::list<Wakeup> followers_;
-  std::uint32_t wanted_ = 0;    // The reasons of all who have waited since nobody did.
-  std::uint32_t watching_ = 0;  // The reasons of the thread that sleeps, if one does.
+  // How many calls are asking the daemon for the links.
+  Guarded<std::uint32_t, Locked> refreshing_;
 };
 
 template <class Kind, class... Arguments>
@@ -161,7 +143,8 @@ std::shared_ptr<Kind> make_end(Arguments&&... arguments) {
   std::shared_ptr<Kind> end(new Kind(std::forward<Arguments>(arguments)...), [](Kind* made) {
     if (!made->left_behind()) delete made;
   });
-  end->session().add_end(end);
+  Session& session = end->session();
+  session.channels().add_end(session.lock(), end);
   return end;
 }
 

@@ -36,7 +36,7 @@ class Envelope {
     kBundle = 8,
     kIndexInBuffer = 16,  // As in wire::Content.
     kSpilled = 32,
-    kIndirect = 64,  // The value has too many parts for a loan, and is attached to the one part as its gradient.
+    kIndirect = 64,  // The value has too many parts for a loan. See IndirectBundle.
   };
 
   struct Part {

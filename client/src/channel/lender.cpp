@@ -13,14 +13,14 @@ using shared::LoanState;
 Lender::Lender(ChannelLink& link, shared::Lane lane, std::uint32_t max_held)
     : link_(link), lane_(lane), max_held_(max_held) {}
 
-void Lender::set_rights(const wire::LinkRecord& record) {
+void Lender::set_rights(Locked /*lock*/, const wire::LinkRecord& record) {
   readable_ = record.readable;
   blocking_ = record.blocking;
   allowances_ = record.allowances;
   if (!allowances_.empty()) allowances_.resize(shared::kMaxPools);
 }
 
-bool Lender::ring_has_room() {
+bool Lender::ring_has_room(Locked /*lock*/) {
   if (position_ - passed_ < lane_.depth) return true;
   const std::uint64_t passed = lane_.header->passed.load();
   passed_ = std::clamp(passed, passed_, position_);
@@ -29,17 +29,17 @@ bool Lender::ring_has_room() {
   return room;
 }
 
-bool Lender::can_lend_now(const OutgoingMessage& message) {
+bool Lender::can_lend_now(Locked lock, const OutgoingMessage& message) {
   const std::uint64_t let_go = lane_.header->let_go.load();
-  sweep();
+  sweep(lock);
   const bool room = can_lend(message);
   let_go_seen_ = room ? std::nullopt : std::optional(let_go);
   return room;
 }
 
-void Lender::watch_for_room(Sleeper& sleeper) {
-  if (passed_seen_) sleeper.watch(lane_.header->passed, *passed_seen_);
-  if (let_go_seen_) sleeper.watch(lane_.header->let_go, *let_go_seen_);
+void Lender::watch_for_room(Locked lock, Sleeper& sleeper) {
+  if (passed_seen_) sleeper.watch(lock, lane_.header->passed, *passed_seen_);
+  if (let_go_seen_) sleeper.watch(lock, lane_.header->let_go, *let_go_seen_);
   // A word that has changed wakes every waiter once, and those that still lack room look at it again.
   if (passed_seen_ != lane_.header->passed.load()) passed_seen_.reset();
   if (let_go_seen_ != lane_.header->let_go.load()) let_go_seen_.reset();
@@ -53,33 +53,33 @@ bool Lender::within_allowances(const OutgoingMessage& message) const {
   });
 }
 
-bool Lender::make_room(const OutgoingMessage& message) {
-  if (!lane_.latest) return has_room(message);
-  while (position_ - passed_ >= lane_.depth) drop_oldest();
+bool Lender::make_room(Locked lock, const OutgoingMessage& message) {
+  if (!lane_.latest) return has_room(lock, message);
+  while (position_ - passed_ >= lane_.depth) drop_oldest(lock);
   if (can_lend(message)) return true;
-  while (!can_lend_now(message)) {
+  while (!can_lend_now(lock, message)) {
     if (passed_ == position_) return false;
-    drop_oldest();
+    drop_oldest(lock);
   }
   return true;
 }
 
 // Unless the borrower has taken it already.
-void Lender::drop_oldest() {
+void Lender::drop_oldest(Locked lock) {
   const std::uint64_t position = ++passed_;
   const auto out =
       std::partition_point(out_.begin(), out_.end(), [&](const Out& any) { return any.position < position; });
   if (out == out_.end() || out->position != position) return;
   const std::optional<shared::LoanWord> was = lane_.loans[out->loan].drop(position);
   if (!was) return;
-  count_drop();
-  if (was->taken_over()) link_.session().signal_release();
-  if (out->request) dropped_requests.push_back(out->sequence);
-  take_back(*out);
+  count_drop(lock);
+  if (was->taken_over()) link_.session().connection().signal_release();
+  if (out->request) dropped_requests(lock).push_back(out->sequence);
+  take_back(lock, *out);
   out_.erase(out);
 }
 
-void Lender::lend(const OutgoingMessage& message) {
+void Lender::lend(Locked lock, const OutgoingMessage& message) {
   if (free_loans_.empty()) {
     free_loans_.push_back(parts_.size());
     parts_.emplace_back();
@@ -87,49 +87,52 @@ void Lender::lend(const OutgoingMessage& message) {
   }
   const std::uint32_t index = free_loans_.back();
   free_loans_.pop_back();
+  assert(index < lane_.loans.size() && message.parts().size() <= shared::kMaxLoanParts);
   shared::Loan& loan = lane_.loans[index];
   std::vector<PoolStorage*>& parts = parts_[index];
   for (const StorageRef& part : message.parts()) {
     PoolStorage* storage = as_pool_storage(*part);
-    ++storage->loans.out;
+    ++storage->loans(lock).out;
     bytes_out_[storage->pool()] += storage->size();
     loan.name_buffer(parts.size(), storage->buffer());
     parts.push_back(storage);
   }
   loan.lend(position_ + 1, parts.size());
-  publish(message.envelope, index);
-  link_.session().newest_loan = &loan;
+  publish(lock, message.envelope, index);
+  link_.session().channels().set_newest_loan(lock, &loan);
   out_.push_back({position_, message.envelope.sequence(), index, message.envelope.has(Envelope::kRequest)});
 }
 
-void Lender::publish(const Envelope& envelope, std::uint32_t loan) {
+void Lender::publish(Locked /*lock*/, const Envelope& envelope, std::uint32_t loan) {
   shared::Entry& entry = lane_.entry(++position_);
   envelope.write_to(entry, loan);
   entry.position.store(position_, std::memory_order_release);
 }
 
-void Lender::sweep_up_to(std::uint64_t position) {
+void Lender::sweep_up_to(Locked lock, std::uint64_t position) {
   std::erase_if(out_, [&](Out& out) {
     if (out.position > position) return false;
     const LoanState state = lane_.loans[out.loan].word().state_at(out.position);
     if (state == LoanState::relayed && !std::exchange(out.relayed, true)) ++relayed_;
-    if (state == LoanState::returned) take_back(out);
+    if (state == LoanState::returned) take_back(lock, out);
     return state == LoanState::returned;
   });
 }
 
-void Lender::forget_all() {
-  for (const Out& out : std::exchange(out_, {})) take_back(out);
+void Lender::forget_all(Locked lock) {
+  for (const Out& out : std::exchange(out_, {})) take_back(lock, out);
 }
 
-void Lender::take_back(const Out& out) {
+void Lender::take_back(Locked lock, const Out& out) {
   for (PoolStorage* storage : parts_[out.loan]) {
+    assert(bytes_out_[storage->pool()] >= storage->size());
     bytes_out_[storage->pool()] -= storage->size();
-    link_.session().end_loan(storage);
+    link_.session().buffers().end_loan(lock, storage);
   }
   parts_[out.loan].clear();
   free_loans_.push_back(out.loan);
   prefetch_for_writing(&lane_.loans[out.loan]);
+  assert(!out.relayed || relayed_ > 0);
   if (out.relayed) --relayed_;
 }
 

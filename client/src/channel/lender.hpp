@@ -6,6 +6,7 @@
 #include "channel/outgoing_message.hpp"
 #include "shared/ledger.hpp"
 #include "shared/link.hpp"
+#include "threads/session_lock.hpp"
 
 namespace tensord::detail {
 
@@ -13,43 +14,47 @@ class ChannelLink;
 class PoolStorage;
 class Sleeper;
 
-// The side of a lane that writes messages, with its own record of what is on loan. The session's lock guards it.
+// The side of a lane that writes messages, with its own record of what is on loan.
 class Lender {
  public:
   Lender(ChannelLink& link, shared::Lane lane, std::uint32_t max_held);
 
   // What the daemon says of the borrower.
-  void set_rights(const wire::LinkRecord& record);
-  [[nodiscard]] bool may_read(const OutgoingMessage& message) const { return (message.pools() & ~readable_) == 0; }
-  [[nodiscard]] bool may_block(const OutgoingMessage& message) const {
+  void set_rights(Locked lock, const wire::LinkRecord& record);
+  [[nodiscard]] bool may_read(Locked /*lock*/, const OutgoingMessage& message) const {
+    return (message.pools() & ~readable_) == 0;
+  }
+  [[nodiscard]] bool may_block(Locked /*lock*/, const OutgoingMessage& message) const {
     return !lane_.latest && (message.pools() & ~blocking_) == 0;
   }
 
-  [[nodiscard]] bool ring_has_room();
-  [[nodiscard]] bool has_room(const OutgoingMessage& message) {
-    return ring_has_room() && (can_lend(message) || can_lend_now(message));
+  [[nodiscard]] bool ring_has_room(Locked lock);
+  [[nodiscard]] bool has_room(Locked lock, const OutgoingMessage& message) {
+    return ring_has_room(lock) && (can_lend(message) || can_lend_now(lock, message));
   }
   // In a `latest` lane, drops queued messages until there is room, if that can make any.
-  [[nodiscard]] bool make_room(const OutgoingMessage& message);
+  [[nodiscard]] bool make_room(Locked lock, const OutgoingMessage& message);
   // Both need room. The borrower has yet to be woken.
-  void lend(const OutgoingMessage& message);
-  void publish(const Envelope& envelope, std::uint32_t loan);
+  void lend(Locked lock, const OutgoingMessage& message);
+  void publish(Locked lock, const Envelope& envelope, std::uint32_t loan);
   // The borrower misses a message.
-  void count_drop() { lane_.header->dropped.store(++dropped_, std::memory_order_relaxed); }
-  void count_offer(std::uint64_t sent) const { lane_.header->offered.store(sent, std::memory_order_relaxed); }
+  void count_drop(Locked /*lock*/) { lane_.header->dropped.store(++dropped_, std::memory_order_relaxed); }
+  void count_offer(Locked /*lock*/, std::uint64_t sent) const {
+    lane_.header->offered.store(sent, std::memory_order_relaxed);
+  }
 
   // Takes back what has been returned.
-  void sweep() { sweep_up_to(position_); }
+  void sweep(Locked lock) { sweep_up_to(lock, position_); }
   // Looking at the newest loan would take its cache line from a borrower who is just about to return it.
-  void sweep_after_lending() { sweep_up_to(position_ - 1); }
+  void sweep_after_lending(Locked lock) { sweep_up_to(lock, position_ - 1); }
   // The same for all, once the daemon has taken over what is still in use.
-  void forget_all();
-  [[nodiscard]] bool idle() const { return out_.empty(); }
+  void forget_all(Locked lock);
+  [[nodiscard]] bool idle(Locked /*lock*/) const { return out_.empty(); }
   // Has the sleeper look out for any change since room was last found lacking.
-  void watch_for_room(Sleeper& sleeper);
+  void watch_for_room(Locked lock, Sleeper& sleeper);
 
   // The sequences of requests that were dropped from the queue. The sender empties it.
-  std::vector<std::uint64_t> dropped_requests;
+  Guarded<std::vector<std::uint64_t>, Locked> dropped_requests;
 
  private:
   struct Out {
@@ -64,11 +69,11 @@ class Lender {
     return out_.size() < lane_.loans.size() && (max_held_ == 0 || out_.size() - relayed_ < max_held_) &&
            (allowances_.empty() || within_allowances(message));
   }
-  [[gnu::noinline]] bool can_lend_now(const OutgoingMessage& message);
+  [[gnu::noinline]] bool can_lend_now(Locked lock, const OutgoingMessage& message);
   [[nodiscard, gnu::noinline]] bool within_allowances(const OutgoingMessage& message) const;
-  void drop_oldest();
-  void sweep_up_to(std::uint64_t position);
-  void take_back(const Out& out);
+  void drop_oldest(Locked lock);
+  void sweep_up_to(Locked lock, std::uint64_t position);
+  void take_back(Locked lock, const Out& out);
 
   ChannelLink& link_;
   const shared::Lane lane_;

@@ -12,7 +12,7 @@ namespace {
 
 // Whether no other process can write it, so that the daemon need not be asked.
 bool can_freeze_alone(const PoolStorage& storage) {
-  return storage.frozen() || (storage.writable() && !storage.session().may_be_held_elsewhere(storage));
+  return storage.frozen() || (storage.writable() && !storage.may_be_held_elsewhere());
 }
 
 // Returns the parts that others can still write, in which case it has frozen nothing.
@@ -75,8 +75,7 @@ void OutgoingMessage::prepare(Session& session, const Value& value, const SendOp
   bool indirect = false;
   while (true) {
     content = outgoing_->gather();
-    // One part is kept for a description that does not fit into the ring.
-    indirect = outgoing_->parts().size() >= shared::kMaxLoanParts;
+    indirect = IndirectBundle::is_needed_for(outgoing_->parts().size());
     const std::vector<std::uint32_t> contested = freeze_through_daemon(session, outgoing_->parts(), indirect);
     if (contested.empty()) break;
     outgoing_->replace_by_copies(contested);
@@ -84,7 +83,7 @@ void OutgoingMessage::prepare(Session& session, const Value& value, const SendOp
 
   const TensorState* single = outgoing_->single();
   if (indirect) {
-    make_indirect(session, std::move(content));
+    indirect_.emplace(session, *outgoing_, std::move(content)).pack(envelope);
   } else if (single != nullptr && options.meta.empty() && Envelope::is_plain(*single)) {
     envelope.pack_plain(*single);
   } else if (Envelope::fits(content, outgoing_->parts().size())) {
@@ -93,19 +92,10 @@ void OutgoingMessage::prepare(Session& session, const Value& value, const SendOp
     outgoing_->add_part(content.index + content.annotations);
     envelope.pack(content, outgoing_->parts(), Envelope::kSpilled);
   }
-  parts_ = carrier_ ? std::span(&carrier_, 1) : outgoing_->parts();
+  parts_ = indirect_ ? indirect_->parts() : outgoing_->parts();
   for (const auto parts : {parts_, outgoing_->parts()}) {
     for (const StorageRef& part : parts) pools_ |= std::uint64_t{1} << pool_storage_in(*part).pool();
   }
-}
-
-void OutgoingMessage::make_indirect(Session& session, wire::Content content) {
-  const wire::Value value = outgoing_->with_holds(std::move(content));
-  carrier_ = outgoing_->allocate_beside(1);
-  PoolStorage& carrier = pool_storage_in(*carrier_);
-  carrier.mark_left_process();
-  session.ask<wire::Done>(wire::SetGradient{carrier.hold(), 0, value});
-  envelope.pack({}, {&carrier_, 1}, Envelope::kIndirect);
 }
 
 }  // namespace tensord::detail

@@ -4,6 +4,7 @@
 #include <tensord/channel.hpp>
 
 #include "channel/envelope.hpp"
+#include "channel/indirect_bundle.hpp"
 #include "values/outgoing.hpp"
 
 namespace tensord::detail {
@@ -26,12 +27,11 @@ class OutgoingMessage {
  private:
   bool take_as_it_is(Session& session, const Tensor& tensor);
   [[gnu::noinline]] void prepare(Session& session, const Value& value, const SendOptions& options);
-  void make_indirect(Session& session, wire::Content content);
 
   std::span<const StorageRef> parts_;
   std::uint64_t pools_ = 0;
   std::unique_ptr<Outgoing> outgoing_;
-  StorageRef carrier_;
+  std::optional<IndirectBundle> indirect_;
 };
 
 }  // namespace tensord::detail

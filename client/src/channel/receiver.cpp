@@ -44,7 +44,7 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
     Taken taken;
     while (true) {
       const bool arrived = wait(lock, timeout, shared::kForMessage, [&] { return take_next(lock, taken); });
-      if (sleeper_->has_descriptor()) update_descriptor();
+      if (sleeper().has_descriptor(lock)) update_descriptor(lock);
       if (!arrived || open_taken(lock, taken, message)) return message;
     }
   }
@@ -52,44 +52,42 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
   bool reply(ChannelLink& link, std::uint64_t sequence, OutgoingMessage& message) {
     if (closed_ && !left_behind()) return false;
     const Lock lock = enter();
-    if (link.closed()) return false;
-    if (!link.lender.may_read(message)) {
+    if (link.closed(lock)) return false;
+    if (!link.lender.may_read(lock, message)) {
       fail(Code::permission_denied, "the caller may not read the pool that the reply lies in; reply from another");
     }
-    if (!link.lender.has_room(message)) {
+    if (!link.lender.has_room(lock, message)) {
       fail(Code::out_of_memory, "the caller has no room for the reply: it keeps as much as its quota allows");
     }
-    for (const StorageRef& part : message.parts()) session_->freeze_to_lend(pool_storage_in(*part));
+    for (const StorageRef& part : message.parts()) session_->holds().freeze_to_lend(lock, pool_storage_in(*part));
     message.envelope.address(sequence, false);
-    link.lender.lend(message);
-    announce_reply(link);
-    link.lender.sweep_after_lending();
+    link.lender.lend(lock, message);
+    announce_reply(lock, link);
+    link.lender.sweep_after_lending(lock);
     return true;
   }
 
   [[gnu::noinline]] void decline(ChannelLink& link, std::uint64_t sequence) noexcept {
     if (left_behind()) return;
-    const Lock lock(session_->channel_mutex());
-    if (link.closed() || !link.lender.ring_has_room()) return;
+    const Lock lock = session_->lock();
+    if (link.closed(lock) || !link.lender.ring_has_room(lock)) return;
     Envelope envelope;
     envelope.pack_declined();
     envelope.address(sequence, false);
-    link.lender.publish(envelope, 0);
-    announce_reply(link);
+    link.lender.publish(lock, envelope, 0);
+    announce_reply(lock, link);
   }
 
   std::uint64_t dropped() {
-    const Lock lock = closed_ && !left_behind() ? Lock(session_->channel_mutex()) : enter();
-    std::uint64_t dropped = missed_;
-    for (const auto& link : links_) dropped += link->borrower.dropped();
-    return dropped;
+    const Lock lock = closed_ && !left_behind() ? session_->lock() : enter();
+    return links_.missed(lock);
   }
 
   int descriptor() {
     const Lock lock = enter_at_once();
-    const int descriptor = sleeper_->descriptor();
-    raised_ = false;
-    update_descriptor();
+    const int descriptor = sleeper().descriptor(lock);
+    raised_(lock) = false;
+    update_descriptor(lock);
     return descriptor;
   }
 
@@ -98,41 +96,41 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
   }
 
  private:
-  static void announce_reply(const ChannelLink& link) {
+  static void announce_reply(Locked lock, const ChannelLink& link) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    link.ring(shared::kForMessage);
+    link.ring(lock, shared::kForMessage);
   }
 
-  [[nodiscard]] bool finished() const { return until_closed_ && ever_linked_ && links_.empty(); }
+  [[nodiscard]] bool finished(Locked lock) const { return until_closed_ && links_.all_gone(lock); }
 
   [[gnu::flatten]] bool take_next(Lock& lock, Taken& taken) {
-    if (!unopened_.empty()) {
-      taken = unopened_.front();
-      unopened_.erase(unopened_.begin());
+    if (!unopened_(lock).empty()) {
+      taken = unopened_(lock).front();
+      unopened_(lock).erase(unopened_(lock).begin());
       return true;
     }
-    for (std::size_t left = links_.size(); left > 0 && !links_.empty(); --left) {
-      if (turn_ >= links_.size()) turn_ = 0;
-      ChannelLink& link = *links_[turn_];
-      const Borrower::Arrival arrival = link.borrower.take(taken.envelope);
+    for (std::size_t left = links_(lock).size(); left > 0 && !links_(lock).empty(); --left) {
+      if (turn_(lock) >= links_(lock).size()) turn_(lock) = 0;
+      ChannelLink& link = *links_(lock)[turn_(lock)];
+      const Borrower::Arrival arrival = link.borrower.take(lock, taken.envelope);
       if (arrival == Borrower::Arrival::message && !taken.envelope.has(Envelope::kDeclined)) {
         taken.link = &link;
-        if (link.closed() && !link.borrower.has_queued()) {
-          drop(link);
+        if (link.closed(lock) && !link.borrower.has_queued(lock)) {
+          drop(lock, link);
         } else {
-          ++turn_;
+          ++turn_(lock);
         }
         return true;
       }
       if (arrival != Borrower::Arrival::nothing) {
         cut(lock, link);
-      } else if (link.closed()) {
-        drop(link);
+      } else if (link.closed(lock)) {
+        drop(lock, link);
       } else {
-        ++turn_;
+        ++turn_(lock);
       }
     }
-    if (finished()) fail(Code::closed, "all senders of channel ", quote(join_.channel), " have gone");
+    if (finished(lock)) fail(Code::closed, "all senders of channel ", quote(join_.channel), " have gone");
     return false;
   }
 
@@ -144,7 +142,7 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
     try {
       if (!open(lock, taken, message)) return false;
     } catch (...) {
-      if (taken.link != nullptr) unopened_.insert(unopened_.begin(), taken);
+      if (taken.link != nullptr) unopened_(lock).insert(unopened_(lock).begin(), taken);
       if (lock) lock.unlock();
       if (link && taken.link == nullptr) decline(*link, taken.envelope.sequence());
       throw;
@@ -154,23 +152,23 @@ class ReceiverEnd final : public End, public std::enable_shared_from_this<Receiv
   }
 
   // Leaves the descriptor readable if a call would find something, and otherwise has it become so when one would.
-  [[gnu::noinline]] void update_descriptor() {
-    const auto has_something = [this] {
-      return has_news() || finished() || !unopened_.empty() ||
-             std::any_of(links_.begin(), links_.end(),
-                         [](const auto& link) { return link->closed() || link->borrower.has_queued(); });
+  [[gnu::noinline]] void update_descriptor(Locked lock) {
+    const auto has_something = [&] {
+      return has_news(lock) || finished(lock) || !unopened_(lock).empty() ||
+             std::any_of(links_(lock).begin(), links_(lock).end(),
+                         [&](const auto& link) { return link->closed(lock) || link->borrower.has_queued(lock); });
     };
     if (!has_something()) {
-      clear_descriptor();
-      raised_ = false;
-      arm_descriptor(shared::kForMessage);
+      waiters_->clear_descriptor(lock);
+      raised_(lock) = false;
+      links_.arm_descriptor(lock, shared::kForMessage);
     }
-    if (has_something() && !std::exchange(raised_, true)) sleeper_->raise_descriptor();
+    if (has_something() && !std::exchange(raised_(lock), true)) sleeper().raise_descriptor(lock);
   }
 
   const bool until_closed_;
-  std::size_t turn_ = 0;
-  bool raised_ = false;
+  Guarded<std::size_t, Locked> turn_;
+  Guarded<bool, Locked> raised_;
 };
 
 Question::~Question() {

@@ -32,35 +32,35 @@ class SenderEnd final : public End {
     const Call call(*this, timeout);
     Lock lock = enter();
     const bool asks = request != nullptr;
-    const auto too_many = [&] { return asks && requests_.size() >= shared::kMaxRequests; };
+    const auto too_many = [&] { return asks && requests_(lock).size() >= shared::kMaxRequests; };
     const auto ready = [&] {
       collect_answers(lock);
-      return too_many() || can_send(message, asks);
+      return too_many() || can_send(lock, message, asks);
     };
-    if (!wait(lock, timeout, shared::kForRoom | (asks ? shared::kForMessage : 0), ready)) fail_to_send(message);
+    if (!wait(lock, timeout, shared::kForRoom | (asks ? shared::kForMessage : 0), ready)) fail_to_send(lock, message);
     if (too_many()) {
       fail(Code::out_of_memory, "a sender can wait for at most ", shared::kMaxRequests,
            " answers at once; wait for some, or use another sender");
     }
 
-    for (const StorageRef& part : message.parts()) session_->freeze_to_lend(pool_storage_in(*part));
-    const std::uint64_t sequence = sent_++;
+    for (const StorageRef& part : message.parts()) session_->holds().freeze_to_lend(lock, pool_storage_in(*part));
+    const std::uint64_t sequence = sent_(lock)++;
     message.envelope.address(sequence, asks);
     std::uint32_t reached = 0;
-    for (const auto& link : links_) reached += offer(*link, message, asks) ? 1 : 0;
+    for (const auto& link : links_(lock)) reached += offer(lock, *link, message, asks) ? 1 : 0;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    for (const auto& link : links_) link->ring(shared::kForMessage);
+    for (const auto& link : links_(lock)) link->ring(lock, shared::kForMessage);
 
     // While the receivers are at work.
-    for (const auto& link : links_) {
-      link->lender.count_offer(sent_);
-      link->lender.sweep_after_lending();
-      if (!link->lender.dropped_requests.empty()) note_dropped_requests(*link);
+    for (const auto& link : links_(lock)) {
+      link->lender.count_offer(lock, sent_(lock));
+      link->lender.sweep_after_lending(lock);
+      if (!link->lender.dropped_requests(lock).empty()) note_dropped_requests(lock, *link);
     }
     if (asks) {
       request->sequence = sequence;
       request->reached = request->may_answer = reached;
-      requests_[sequence] = request;
+      requests_(lock)[sequence] = request;
     }
     return reached;
   }
@@ -75,12 +75,12 @@ class SenderEnd final : public End {
 
     Taken answer = std::exchange(request.answer, {});
     const std::uint64_t sequence = *std::exchange(request.sequence, {});
-    requests_.erase(sequence);
+    requests_(lock).erase(sequence);
     const AtExit keep_for_another_try([&] {
       if (answer.link == nullptr) return;
       request.answer = answer;
       request.sequence = sequence;
-      requests_[sequence] = &request;
+      requests_(lock)[sequence] = &request;
     });
     if (!open(lock, answer, message)) fail_unanswered(request);
     return message;
@@ -88,24 +88,24 @@ class SenderEnd final : public End {
 
   bool may_be_settled(Request& request) {
     Lock lock = enter_at_once();
-    return has_news() || wait(lock, 0, shared::kForMessage, [&] { return is_settled(lock, request); });
+    return has_news(lock) || wait(lock, 0, shared::kForMessage, [&] { return is_settled(lock, request); });
   }
 
   void forget(Request& request) noexcept {
     if (left_behind()) return;
-    const Lock lock(session_->channel_mutex());
-    if (request.sequence) requests_.erase(*request.sequence);
-    if (request.answer.link != nullptr) request.answer.link->borrower.discard(request.answer.envelope);
+    const Lock lock = session_->lock();
+    if (request.sequence) requests_(lock).erase(*request.sequence);
+    if (request.answer.link != nullptr) request.answer.link->borrower.discard(lock, request.answer.envelope);
   }
 
   int descriptor() {
     const Lock lock = enter_at_once();
-    return sleeper_->descriptor();
+    return sleeper().descriptor(lock);
   }
 
   void clear() {
     const Lock lock = enter_at_once();
-    if (sleeper_->has_descriptor()) clear_descriptor();
+    if (sleeper().has_descriptor(lock)) waiters_->clear_descriptor(lock);
   }
 
   [[noreturn]] void fail_no_answer_yet() const {
@@ -113,11 +113,11 @@ class SenderEnd final : public End {
   }
 
  private:
-  static bool reaches(const ChannelLink& link, const OutgoingMessage& message) {
-    return !link.closed() && link.lender.may_read(message);
+  static bool reaches(Locked lock, const ChannelLink& link, const OutgoingMessage& message) {
+    return !link.closed(lock) && link.lender.may_read(lock, message);
   }
-  static bool can_ask(const ChannelLink& link, bool asks) {
-    return !asks || link.unanswered.size() < shared::kMaxRequests;
+  static bool can_ask(Locked lock, const ChannelLink& link, bool asks) {
+    return !asks || link.unanswered(lock).size() < shared::kMaxRequests;
   }
 
   bool is_settled(Lock& lock, const Request& request) {
@@ -125,44 +125,49 @@ class SenderEnd final : public End {
     return !request.sequence || request.answer.link != nullptr || request.may_answer == 0;
   }
 
-  bool can_send(const OutgoingMessage& message, bool asks) {
+  bool can_send(Locked lock, const OutgoingMessage& message, bool asks) {
     std::uint32_t receivers = 0;
-    for (const auto& link : links_) {
-      if (!reaches(*link, message)) continue;
-      if (link->lender.may_block(message) && !(can_ask(*link, asks) && link->lender.has_room(message))) return false;
+    for (const auto& link : links_(lock)) {
+      if (!reaches(lock, *link, message)) continue;
+      if (link->lender.may_block(lock, message) &&
+          !(can_ask(lock, *link, asks) && link->lender.has_room(lock, message)))
+        return false;
       ++receivers;
     }
     return receivers >= min_receivers_;
   }
 
-  static bool offer(ChannelLink& link, const OutgoingMessage& message, bool asks) {
-    if (!reaches(link, message)) return false;
-    if (!can_ask(link, asks) || !link.lender.make_room(message)) {
-      link.lender.count_drop();
+  static bool offer(Locked lock, ChannelLink& link, const OutgoingMessage& message, bool asks) {
+    if (!reaches(lock, link, message)) return false;
+    if (!can_ask(lock, link, asks) || !link.lender.make_room(lock, message)) {
+      link.lender.count_drop(lock);
       return false;
     }
-    if (asks) link.unanswered.insert(message.envelope.sequence());
-    link.lender.lend(message);
+    if (asks) link.unanswered(lock).insert(message.envelope.sequence());
+    link.lender.lend(lock, message);
     return true;
   }
 
-  [[gnu::noinline]] void note_dropped_requests(ChannelLink& link) {
-    for (const std::uint64_t sequence : std::exchange(link.lender.dropped_requests, {})) settle(link, sequence);
-    wake_others();
+  [[gnu::noinline]] void note_dropped_requests(Locked lock, ChannelLink& link) {
+    for (const std::uint64_t sequence : std::exchange(link.lender.dropped_requests(lock), {}))
+      settle(lock, link, sequence);
+    waiters_->wake_all(lock);
   }
 
   // The request that this link's receiver will now say no more about, if it still waits.
-  Request* settle(ChannelLink& link, std::uint64_t sequence) {
-    const auto found = link.unanswered.erase(sequence) != 0 ? requests_.find(sequence) : requests_.end();
-    if (found == requests_.end()) return nullptr;
+  Request* settle(Locked lock, ChannelLink& link, std::uint64_t sequence) {
+    const auto found =
+        link.unanswered(lock).erase(sequence) != 0 ? requests_(lock).find(sequence) : requests_(lock).end();
+    if (found == requests_(lock).end()) return nullptr;
+    assert(found->second->may_answer > 0);
     --found->second->may_answer;
     return found->second;
   }
 
   void collect_answers(Lock& lock) {
-    for (std::size_t index = 0; index < links_.size(); ++index) {
-      if (!links_[index]->closed() && links_[index]->unanswered.empty()) continue;
-      if (!collect_answers(lock, *links_[index])) index = SIZE_MAX;
+    for (std::size_t index = 0; index < links_(lock).size(); ++index) {
+      if (!links_(lock)[index]->closed(lock) && links_(lock)[index]->unanswered(lock).empty()) continue;
+      if (!collect_answers(lock, *links_(lock)[index])) index = SIZE_MAX;
     }
   }
 
@@ -170,31 +175,32 @@ class SenderEnd final : public End {
   [[gnu::noinline]] bool collect_answers(Lock& lock, ChannelLink& link) {
     Taken taken{&link};
     Borrower::Arrival arrival = Borrower::Arrival::nothing;
-    while (!link.unanswered.empty() && (arrival = link.borrower.take(taken.envelope)) == Borrower::Arrival::message) {
-      const bool expected = link.unanswered.contains(taken.envelope.sequence());
-      Request* request = settle(link, taken.envelope.sequence());
+    while (!link.unanswered(lock).empty() &&
+           (arrival = link.borrower.take(lock, taken.envelope)) == Borrower::Arrival::message) {
+      const bool expected = link.unanswered(lock).contains(taken.envelope.sequence());
+      Request* request = settle(lock, link, taken.envelope.sequence());
       if (request != nullptr && request->answer.link == nullptr && !taken.envelope.has(Envelope::kDeclined)) {
         request->answer = taken;
         continue;
       }
-      link.borrower.discard(taken.envelope);
+      link.borrower.discard(lock, taken.envelope);
       if (expected) continue;
       arrival = Borrower::Arrival::garbage;
       break;
     }
-    if (!link.closed() && arrival != Borrower::Arrival::garbage) return true;
-    while (!link.unanswered.empty()) settle(link, *link.unanswered.begin());
+    if (!link.closed(lock) && arrival != Borrower::Arrival::garbage) return true;
+    while (!link.unanswered(lock).empty()) settle(lock, link, *link.unanswered(lock).begin());
     if (arrival == Borrower::Arrival::garbage) {
       cut(lock, link);
     } else {
-      drop(link);
+      drop(lock, link);
     }
     return false;
   }
 
-  [[noreturn, gnu::noinline]] void fail_to_send(const OutgoingMessage& message) const {
-    const auto receivers =
-        std::count_if(links_.begin(), links_.end(), [&](const auto& link) { return reaches(*link, message); });
+  [[noreturn, gnu::noinline]] void fail_to_send(Locked lock, const OutgoingMessage& message) const {
+    const auto receivers = std::count_if(links_(lock).begin(), links_(lock).end(),
+                                         [&](const auto& link) { return reaches(lock, *link, message); });
     if (receivers < min_receivers_) {
       fail(Code::timeout, "timed out: channel ", quote(join_.channel), " has ", receivers, " of the ", min_receivers_,
            " receivers that min_receivers asks for");
@@ -213,8 +219,8 @@ class SenderEnd final : public End {
   }
 
   const std::uint32_t min_receivers_;
-  std::uint64_t sent_ = 0;
-  std::map<std::uint64_t, Request*> requests_;
+  Guarded<std::uint64_t, Locked> sent_;
+  Guarded<std::map<std::uint64_t, Request*>, Locked> requests_;
 };
 
 Request::~Request() { end->forget(*this); }

@@ -34,7 +34,7 @@ Sleeper::Sleeper(Nanos spin, Fd daemon_socket)
   add_to(epoll_, interruption_.get(), EPOLLIN | EPOLLET);
 }
 
-void Sleeper::add(const ChannelLink& link) { add(link.socket()); }
+void Sleeper::add(Locked lock, const ChannelLink& link) { add(link.socket(lock)); }
 
 void Sleeper::add(const KeptFd& socket) {
   add_to(epoll_, socket.get(), EPOLLIN | EPOLLET);
@@ -42,17 +42,17 @@ void Sleeper::add(const KeptFd& socket) {
 }
 
 // Closing it would not be enough, because the daemon has the same socket open.
-void Sleeper::remove(const ChannelLink& link) {
-  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, link.socket().get(), nullptr);
-  sockets_.erase(link.socket().number());
+void Sleeper::remove(Locked lock, const ChannelLink& link) {
+  ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, link.socket(lock).get(), nullptr);
+  sockets_.erase(link.socket(lock).number());
 }
 
-void Sleeper::begin(std::uint32_t reasons) {
+void Sleeper::begin(Locked lock, std::uint32_t reasons) {
   reasons_ = reasons;
   scheduler_ = usable_scheduler();
   links_.clear();
   watched_.clear();
-  watch(interruptions_, interruptions_.load(std::memory_order_relaxed));
+  watch(lock, interruptions_, interruptions_.load(std::memory_order_relaxed));
 }
 
 bool Sleeper::wait(Nanos deadline) {
@@ -99,8 +99,8 @@ void Sleeper::find_ready(int milliseconds, std::vector<int>& ready) const {
   for (int index = 0; index < count; ++index) ready.push_back(events[index].data.fd);
 }
 
-// Returns whether any of them was a socket. It needs the lock: another thread may have closed one meanwhile.
-bool Sleeper::drain(std::vector<int>& ready) {
+// Returns whether any of them was a socket. Another thread may have closed one meanwhile.
+bool Sleeper::drain(Locked /*lock*/, std::vector<int>& ready) {
   std::erase_if(ready, [this](int descriptor) { return !sockets_.contains(descriptor); });
   std::array<char, 256> bytes;
   for (const int socket : ready) ::recv(sockets_.at(socket)->get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
@@ -109,10 +109,10 @@ bool Sleeper::drain(std::vector<int>& ready) {
   return any;
 }
 
-void Sleeper::end() {
+void Sleeper::end(Locked lock) {
   links_.clear();
   // What it takes from the sockets may be what the event loop waits for.
-  if (!ready_.empty() && drain(ready_) && has_descriptor()) raise_descriptor();
+  if (!ready_.empty() && drain(lock, ready_) && has_descriptor(lock)) raise_descriptor(lock);
 }
 
 bool Sleeper::daemon_is_there() const {
@@ -120,7 +120,7 @@ bool Sleeper::daemon_is_there() const {
   return ::poll(&socket, 1, 0) <= 0;
 }
 
-void Sleeper::interrupt() {
+void Sleeper::interrupt(Locked /*lock*/) {
   ++interruptions_;
   if (!uses_futex()) return static_cast<void>(::eventfd_write(interruption_.get(), 1));
   shared::WakeWord& wake_word = links_.front()->own_wake_word();
@@ -128,26 +128,26 @@ void Sleeper::interrupt() {
   shared::futex_wake_all(wake_word.word);
 }
 
-int Sleeper::descriptor() {
+int Sleeper::descriptor(Locked lock) {
   if (outer_.get() >= 0) return outer_.number();
   KeptFd outer = KeptFd::marked(new_epoll());
   flag_ = KeptFd::marked(new_eventfd());
   add_to(outer, epoll_.get(), EPOLLIN);
   add_to(outer, flag_.get(), EPOLLIN);
   outer_ = std::move(outer);
-  raise_descriptor();
+  raise_descriptor(lock);
   return outer_.get();
 }
 
-void Sleeper::raise_descriptor() const { ::eventfd_write(flag_.get(), 1); }
+void Sleeper::raise_descriptor(Locked /*lock*/) const { ::eventfd_write(flag_.get(), 1); }
 
-bool Sleeper::clear_descriptor() {
+bool Sleeper::clear_descriptor(Locked lock) {
   eventfd_t count = 0;
   ::eventfd_read(flag_.get(), &count);
   std::vector<int> ready;
   find_ready(0, ready);
   const bool any = !ready.empty();
-  drain(ready);
+  drain(lock, ready);
   return any;
 }
 

@@ -8,13 +8,14 @@
 #include "base/kept_fd.hpp"
 #include "base/scheduler.hpp"
 #include "base/spin.hpp"
+#include "threads/session_lock.hpp"
 
 namespace tensord::detail {
 
 class ChannelLink;
 
-// How one end waits for its links and for the daemon: by polling, on a futex, or in epoll. The session's lock guards
-// it, except that one thread at a time may be in wait() without it.
+// How one end waits for its links and for the daemon: by polling, on a futex, or in epoll. One thread at a time
+// goes through begin(), wait() and end().
 //
 // With a single link it sleeps on that link's wake word, which is the quickest wake-up that the kernel has. Otherwise,
 // and for an event loop, each peer wakes it through their own socket, so that none can keep another's wake-up from it.
@@ -22,30 +23,32 @@ class Sleeper {
  public:
   Sleeper(Nanos spin, Fd daemon_socket);
 
-  void add(const ChannelLink& link);
-  void remove(const ChannelLink& link);
+  void add(Locked lock, const ChannelLink& link);
+  void remove(Locked lock, const ChannelLink& link);
 
   // Before a wait: what it is for (shared::kForMessage, kForRoom), on which links, and which words tell of it.
-  void begin(std::uint32_t reasons);
-  void listen_to(const std::shared_ptr<ChannelLink>& link) { links_.push_back(link); }
-  void watch(const std::atomic<std::uint64_t>& word, std::uint64_t seen) { watched_.push_back({&word, seen}); }
+  void begin(Locked lock, std::uint32_t reasons);
+  void listen_to(Locked /*lock*/, const std::shared_ptr<ChannelLink>& link) { links_.push_back(link); }
+  void watch(Locked /*lock*/, const std::atomic<std::uint64_t>& word, std::uint64_t seen) {
+    watched_.push_back({&word, seen});
+  }
   // Returns whether something may have changed. It may also return early, and for a task throw.
   bool wait(Nanos deadline);
-  // After a wait, with the lock again.
-  void end();
+  // After a wait.
+  void end(Locked lock);
   [[nodiscard]] bool daemon_is_there() const;
   // Whether the program has closed its descriptors.
   [[nodiscard]] bool was_taken_away() const { return daemon_socket_.was_taken_away() || epoll_.was_taken_away(); }
 
   // Ends the wait that another thread is in.
-  void interrupt();
+  void interrupt(Locked lock);
 
   // For an event loop.
-  int descriptor();
-  [[nodiscard]] bool has_descriptor() const { return static_cast<bool>(outer_); }
-  void raise_descriptor() const;
+  int descriptor(Locked lock);
+  [[nodiscard]] bool has_descriptor(Locked /*lock*/) const { return static_cast<bool>(outer_); }
+  void raise_descriptor(Locked lock) const;
   // Returns whether it took anything from the sockets.
-  bool clear_descriptor();
+  bool clear_descriptor(Locked lock);
   // Has the link's peer make the descriptor readable. Look at the link once more afterwards.
   static void arm_descriptor(const ChannelLink& link, std::uint32_t reasons);
 
@@ -67,7 +70,7 @@ class Sleeper {
   void sleep_on_futex(Nanos duration);
   void sleep_in_epoll(Nanos duration);
   void find_ready(int milliseconds, std::vector<int>& ready) const;
-  bool drain(std::vector<int>& ready);
+  bool drain(Locked lock, std::vector<int>& ready);
 
   const Nanos spin_;
   Spinner spinner_;

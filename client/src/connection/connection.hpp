@@ -1,14 +1,13 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "base/spin.hpp"
 #include "connection/call_clock.hpp"
 #include "connection/line.hpp"
+#include "connection/mailbox_caller.hpp"
 #include "connection/pending_calls.hpp"
-#include "shared/mailbox.hpp"
 
 namespace tensord::detail {
 
@@ -39,68 +38,66 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void break_socket() noexcept;
 
   // Whether the daemon that knew this client is gone, or the program has closed the client's descriptors.
-  [[nodiscard]] bool lost() const { return line_.lost(); }
+  [[nodiscard]] bool lost() const { return status_.lost.load(std::memory_order_relaxed); }
   // The same, but without waiting for a call to find out. It makes system calls at most once in a millisecond.
   [[nodiscard]] bool found_lost();
   // Whether the daemon is gone, for certain and now.
   [[nodiscard]] bool found_gone();
+  // The same, but it looks only if the connection is known to be lost.
+  [[nodiscard]] bool gone() { return lost() && found_gone(); }
   // Whether the daemon has left a question unanswered for this long.
   [[nodiscard]] bool is_silent_for(Nanos duration) const;
   // Whether a call that has thrown may yet share a buffer, which the ledger would not show so far.
   [[nodiscard]] bool in_doubt() const { return in_doubt_.load(std::memory_order_acquire); }
   // The pools of the daemon that has resumed it, once for each time.
-  [[nodiscard]] bool has_resumed() const { return line_.has_resumed(); }
+  [[nodiscard]] bool has_resumed() const { return status_.resumed.load(std::memory_order_acquire); }
   std::optional<std::vector<wire::Pool>> take_resumption();
-  [[nodiscard]] const Address& address() const { return line_.address(); }
+  [[nodiscard]] const Address& address() const { return address_; }
   [[nodiscard]] std::vector<std::string> features() const;
 
   // Around fork(). The child must not destroy this object, since threads that it lacks may have been in it. It gets the
   // parent's presence.
-  void lock_for_fork() { mutex_.lock(); }
-  void unlock_in_parent() { mutex_.unlock(); }
-  MappedFile abandon_in_child() noexcept;
+  [[nodiscard]] ConnectionLock lock_for_fork() { return ConnectionLock(mutex_); }
+  MappedFile abandon_in_child(ConnectionLocked lock) noexcept;
 
  private:
-  using Guard = std::unique_lock<std::mutex>;
+  struct State {
+    Silence silence;
+    std::string refusal;  // Why the daemon closed the socket, if that was for a limit.
+    bool calls_aborted = false;
+    bool hung_up = false;
+    bool left_behind = false;
+    bool sends_in_background = false;
+    // A call is reading for all. Its thread does not check for an interrupt meanwhile: doing so may wait for a
+    // language's global lock, whose holder may be waiting to read.
+    bool reading = false;
+  };
 
-  void require_open(const PendingCall& pending) const;
-  [[nodiscard]] bool is_sent(const PendingCall& pending) const {
-    return line_.socket() && pending.sent_on == line_.socket();
+  void require_open(ConnectionLocked lock, const PendingCall& pending) const;
+  [[nodiscard]] bool is_sent(ConnectionLocked lock, const PendingCall& pending) const {
+    return pending.sent_on && pending.sent_on == line_(lock).socket();
   }
-  bool send(Guard& lock, PendingCall& pending, const std::string& frame, std::span<const int> descriptors);
-  void collect_posted(Guard& lock, PendingCall& pending);
-  Nanos watch_clock(PendingCall& pending, CallClock& clock, bool& told_to_expire);
-  void await(Guard& lock, PendingCall& pending, Nanos until, bool just_sent);
-  bool read(Guard& lock, const std::shared_ptr<DaemonSocket>& socket, Nanos until, bool just_sent);
-  void deliver(DaemonSocket& socket, Response response);
-  void answer(PendingCall& pending, Response response);
-  void end_call(PendingCall& pending) noexcept;
-  void hand_over() noexcept;
-  void finish_sending_later() noexcept;
+  bool send(ConnectionLock& lock, PendingCall& pending, const std::string& frame, std::span<const int> descriptors);
+  void ask_for_status(ConnectionLocked lock);
+  Nanos watch_clock(ConnectionLocked lock, PendingCall& pending, CallClock& clock, bool& told_to_expire);
+  void await(ConnectionLock& lock, PendingCall& pending, Nanos until, bool just_sent);
+  bool read(ConnectionLock& lock, const std::shared_ptr<DaemonSocket>& socket, Nanos until, bool just_sent);
+  void deliver(ConnectionLocked lock, DaemonSocket& socket, Response response);
+  void end_call(ConnectionLocked lock, PendingCall& pending) noexcept;
+  void hand_over(ConnectionLocked lock) noexcept;
+  void finish_sending_later(ConnectionLocked lock) noexcept;
 
-  shared::Mailbox& mailbox_;
+  const Address address_;
+  LineStatus status_;
   std::atomic<Nanos> lifeline_seen_ = 0;
   std::atomic<bool> in_doubt_ = false;
 
-  mutable std::mutex mutex_;
-  Line line_;
-  PendingCalls calls_;
-  Silence silence_;
-  std::string refusal_;  // Why the daemon closed the socket, if that was for a limit.
-  std::uint64_t last_id_ = 0;
-  std::uint64_t doubts_ = 0;
-  std::vector<std::uint64_t> received_;
-  std::vector<std::uint64_t> retired_;  // From replies that nobody was waiting for.
-  bool calls_aborted_ = false;
-  bool hung_up_ = false;
-  bool left_behind_ = false;
-  bool sends_in_background_ = false;
-  // Each spinner belongs to whoever has set the flag before it. That thread never checks for an interrupt: doing so may
-  // wait for a language's global lock, whose holder may be waiting to read.
-  bool reading_ = false;
-  Spinner socket_spinner_;
-  bool posting_ = false;
-  Spinner mailbox_spinner_;
+  mutable ConnectionMutex mutex_;
+  Guarded<Line, ConnectionLocked> line_;
+  Guarded<PendingCalls, ConnectionLocked> calls_;
+  Guarded<State, ConnectionLocked> state_;
+  MailboxCaller mailbox_;
+  Spinner socket_spinner_;  // It belongs to the call that is reading.
 };
 
 }  // namespace tensord::detail

@@ -28,8 +28,8 @@ struct Response {
   }
 };
 
-// A request connection, as long as it lasts. Sending never blocks. The connection's lock guards all but receive(),
-// which is for one thread at a time.
+// The socket that carries requests and replies, as long as it lasts. Sending never blocks. Its two directions are
+// independent: one thread may receive, or wait for a reply, while another sends.
 class DaemonSocket {
  public:
   using Arrival = wire::Inbox::Arrival;

@@ -14,7 +14,7 @@
 #include "base/fail.hpp"
 #include "base/scheduler.hpp"
 #include "base/text.hpp"
-#include "connection/background.hpp"
+#include "threads/background.hpp"
 
 namespace tensord::detail {
 namespace {

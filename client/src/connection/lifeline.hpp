@@ -14,7 +14,7 @@ namespace tensord::detail {
 MappedFile make_presence(const Fd& ledger) noexcept;
 
 // A client's end of its lifeline, and the requests without a reply that go there. Nothing here ever blocks: what the
-// socket has no room for waits in a backlog. The connection's lock guards it.
+// socket has no room for waits in a backlog.
 class Lifeline {
  public:
   enum class State {

@@ -6,14 +6,16 @@
 
 namespace tensord::detail {
 
-Line::Line(Address address, Parts parts)
-    : address_(std::move(address)),
+Line::Line(const Address& address, LineStatus& status, Parts parts)
+    : address_(address),
+      status_(status),
       lifeline_(std::move(parts.lifeline)),
       presence_(std::move(parts.presence)),
       socket_(std::move(parts.socket)),
       features_(std::move(parts.features)),
-      lost_(socket_ == nullptr),
-      gone_(socket_ == nullptr) {}
+      gone_(socket_ == nullptr) {
+  status_.lost = gone_;
+}
 
 bool Line::has_feature(std::string_view name) const { return std::ranges::find(features_, name) != features_.end(); }
 
@@ -40,7 +42,7 @@ void Line::welcome(wire::Welcome welcome) {
   dial_pause_ = 0;
   features_ = std::move(welcome.features);
   resumed_pools_ = std::move(welcome.pools);
-  resumed_ = true;
+  status_.resumed = true;
 }
 
 // Other threads may be using it, so its descriptor is closed only when those are done.
@@ -49,7 +51,7 @@ void Line::drop_socket() {
 }
 
 std::optional<std::vector<wire::Pool>> Line::take_resumption() {
-  if (!resumed_.exchange(false)) return std::nullopt;
+  if (!status_.resumed.exchange(false)) return std::nullopt;
   return std::move(resumed_pools_);
 }
 
@@ -100,7 +102,7 @@ void Line::flush() noexcept {
 void Line::look_at_lifeline() {
   const Lifeline::State state = lost() ? Lifeline::State::taken_away : lifeline_.state();
   if (state == Lifeline::State::daemon_gone) gone_ = true;
-  if (state != Lifeline::State::holds) lost_ = true;
+  if (state != Lifeline::State::holds) status_.lost = true;
 }
 
 void Line::cut() noexcept {

@@ -15,8 +15,15 @@ struct Address {
   Nanos spin = 0;
 };
 
-// A client's way to its daemon: the lifeline, and one socket after another. It never blocks. The connection's lock
-// guards all but what is atomic.
+// What any thread may ask about a Line, without the connection's lock.
+struct LineStatus {
+  // The daemon is gone, or the program has closed the lifeline.
+  std::atomic<bool> lost = false;
+  // A daemon has resumed the client since take_resumption() was last called.
+  std::atomic<bool> resumed = false;
+};
+
+// A client's way to its daemon: the lifeline, and one socket after another. It never blocks.
 class Line {
  public:
   // What a new client has made. Without a socket, the daemon counts as gone.
@@ -27,9 +34,9 @@ class Line {
     std::vector<std::string> features;
   };
 
-  Line(Address address, Parts parts);
+  // The address and the status must outlive it.
+  Line(const Address& address, LineStatus& status, Parts parts);
 
-  [[nodiscard]] const Address& address() const { return address_; }
   // Null while it is broken.
   [[nodiscard]] const std::shared_ptr<DaemonSocket>& socket() const { return socket_; }
   [[nodiscard]] const std::vector<std::string>& features() const { return features_; }
@@ -39,9 +46,8 @@ class Line {
   Nanos redial(Nanos now);
   // These are the answers to its Hello.
   void welcome(wire::Welcome welcome);
-  void forgotten_by_daemon() { gone_ = lost_ = true; }
+  void forgotten_by_daemon() { gone_ = status_.lost = true; }
   void drop_socket();
-  [[nodiscard]] bool has_resumed() const { return resumed_.load(std::memory_order_acquire); }
   std::optional<std::vector<wire::Pool>> take_resumption();
 
   // Requests without a reply. Each is handled before any later call, and returns false if it never will be.
@@ -55,9 +61,7 @@ class Line {
 
   // The daemon that knew this client no longer does.
   [[nodiscard]] bool gone() const { return gone_; }
-  // That, or the program has closed the lifeline. Atomic.
-  [[nodiscard]] bool lost() const { return lost_.load(std::memory_order_relaxed); }
-  // Brings those two up to date.
+  // Brings that and the status up to date.
   void look_at_lifeline();
 
   // Ends the client.
@@ -66,18 +70,18 @@ class Line {
   MappedFile abandon() noexcept;
 
  private:
+  [[nodiscard]] bool lost() const { return status_.lost.load(std::memory_order_relaxed); }
   // For a client without a lifeline. Null if there is no way to the daemon.
   DaemonSocket* socket_for_one_way() noexcept;
 
-  const Address address_;
+  const Address& address_;
+  LineStatus& status_;
   Lifeline lifeline_;
   // After the lifeline, so that it goes first.
   MappedFile presence_;
   std::shared_ptr<DaemonSocket> socket_;
   std::vector<std::string> features_;
   std::vector<wire::Pool> resumed_pools_;
-  std::atomic<bool> resumed_ = false;
-  std::atomic<bool> lost_;
   bool gone_;
   Nanos next_dial_ = 0;
   Nanos dial_pause_ = 0;

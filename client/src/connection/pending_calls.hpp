@@ -1,11 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
 
+#include "connection/connection_lock.hpp"
 #include "connection/daemon_socket.hpp"
-#include "connection/wakeup.hpp"
+#include "threads/wakeup.hpp"
 
 namespace tensord::detail {
 
@@ -22,45 +24,40 @@ struct PendingCall {
   std::uint64_t doubts_before = 0;
 };
 
-// A connection's calls in flight. Each sleeps on its own word, so that a reply wakes only the call that it is for. The
-// connection's lock guards them.
+// A connection's calls in flight. It numbers them, matches replies to them, and has each new request acknowledge the
+// replies that were taken. Each call sleeps on its own word, so that a reply wakes only the call that it is for.
 class PendingCalls {
  public:
-  PendingCall& add(wire::Request request) {
-    PendingCall& call = calls_[request.id];
-    call.request = std::move(request);
-    return call;
-  }
-  void remove(const PendingCall& call) { calls_.erase(std::uint64_t{call.request.id}); }
-  [[nodiscard]] bool empty() const { return calls_.empty(); }
-  PendingCall* find(std::uint64_t id) {
-    const auto found = calls_.find(id);
-    return found != calls_.end() ? &found->second : nullptr;
-  }
+  // `in_doubt` is kept true while a call that was given up may yet share a buffer.
+  explicit PendingCalls(std::atomic<bool>& in_doubt) : in_doubt_(in_doubt) {}
 
-  void wake_all() noexcept {
-    for (auto& [id, call] : calls_) call.wakeup.wake();
+  std::uint64_t next_id() { return ++last_id_; }
+  PendingCall& add(wire::Call call, std::size_t descriptors);
+  void note_sent(PendingCall& call, std::shared_ptr<DaemonSocket> socket) const {
+    call.sent_on = std::move(socket);
+    call.doubts_before = doubts_;
   }
-  void fail_all(const Error& error) noexcept {
-    for (auto& [id, call] : calls_) call.failure.emplace(error);
-    wake_all();
-  }
+  // Gives a reply to the call with its id, if that still waits, and wakes it.
+  void deliver(Response response);
+  void answer(PendingCall& call, Response response);
+  Response take_response(PendingCall& call);
+  // Returns the id to cancel, if the call was sent and its response was not taken.
+  [[nodiscard]] std::optional<std::uint64_t> remove(const PendingCall& call) noexcept;
 
-  // For a thread, while another reads the socket.
-  template <class Lock>
-  void follow(Lock& lock, PendingCall& call, Nanos deadline) {
-    followers_[call.request.id] = &call;
-    call.wakeup.sleep(lock, deadline);
-    followers_.erase(call.request.id);
-  }
-  // The oldest is the likeliest to go on waiting, so that the job of reading does not keep changing hands.
-  void wake_a_follower() noexcept {
-    if (!followers_.empty()) followers_.begin()->second->wakeup.wake();
-  }
+  void wake_all() noexcept;
+  void fail_all(const Error& error) noexcept;
+  // Sleeps while another thread reads the socket.
+  void follow(ConnectionLock& lock, PendingCall& call, Nanos deadline);
+  void wake_a_follower() noexcept;
 
  private:
+  std::atomic<bool>& in_doubt_;
   std::map<std::uint64_t, PendingCall> calls_;
   std::map<std::uint64_t, PendingCall*> followers_;
+  std::uint64_t last_id_ = 0;
+  std::uint64_t doubts_ = 0;
+  std::vector<std::uint64_t> received_;
+  std::vector<std::uint64_t> retired_;  // Segments, from replies that nobody was waiting for.
 };
 
 }  // namespace tensord::detail

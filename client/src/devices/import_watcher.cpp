@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "base/parallel.hpp"
-#include "session/fork.hpp"
 #include "session/session.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord::detail {
 namespace {

@@ -52,7 +52,7 @@ Value get_or_publish(ClientState& client, wire::Put request, std::uint64_t newer
       return receive_value(session, response, annotations);
 
     limit.reset();
-    AtExit resign([&] { session.resign(name); });
+    AtExit resign([&] { session.connection().notify(wire::Resign{std::string(name)}); });
     if (constexpr int kAttempts = 3; published == kAttempts && (request.ttl != 0 || request.evictable)) {
       fail(Code::not_found, "the name ", quote(name),
            " keeps expiring or being evicted before it can be got; give it a longer ttl or more room");

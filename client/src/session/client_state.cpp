@@ -1,6 +1,6 @@
 #include "session/client_state.hpp"
 
-#include "session/fork.hpp"
+#include "threads/fork_exclusion.hpp"
 #include "wire/socket_path.hpp"
 
 namespace tensord::detail {
@@ -14,7 +14,7 @@ Client ClientState::connect(const ConnectOptions& options) {
   Client client;
   client.state_ = std::make_shared<ClientState>(std::move(again));
   session->set_owner(client.state_);
-  client.state_->sessions_.push_back(session);
+  client.state_->sessions_(ForkExclusion()).push_back(session);
   client.state_->current_ = session.get();
   return client;
 }
@@ -27,21 +27,21 @@ ClientState& ClientState::of_process() {
 void ClientState::fail_closed() { fail(Code::closed, "the client is closed; call connect() for a new one"); }
 
 Session& ClientState::renew() {
-  const auto usable = [this]() -> Session* {
-    if (closed_) fail_closed();
-    return !sessions_.empty() && !sessions_.back()->lost() ? sessions_.back().get() : nullptr;
+  const auto usable = [this](const ForkExclusion& lock) -> Session* {
+    if (closed_(lock)) fail_closed();
+    return !sessions_(lock).empty() && !sessions_(lock).back()->lost() ? sessions_(lock).back().get() : nullptr;
   };
   {
     const ForkExclusion lock;
-    if (Session* session = usable()) return *session;
+    if (Session* session = usable(lock)) return *session;
   }
   const std::shared_ptr<Session> opened = Session::open(options_);
   opened->set_owner(weak_from_this());
   const ForkExclusion lock;
-  if (Session* session = usable()) return *session;
-  if (!sessions_.empty()) sessions_.back()->close();
-  renewed_ = !sessions_.empty();
-  sessions_.push_back(opened);
+  if (Session* session = usable(lock)) return *session;
+  if (!sessions_(lock).empty()) sessions_(lock).back()->close();
+  renewed_ = !sessions_(lock).empty();
+  sessions_(lock).push_back(opened);
   current_ = opened.get();
   return *opened;
 }
@@ -50,7 +50,7 @@ void ClientState::close() noexcept {
   Session* session = nullptr;
   {
     const ForkExclusion lock;
-    closed_ = true;
+    closed_(lock) = true;
     session = current_.exchange(nullptr);
   }
   if (session != nullptr) session->close();

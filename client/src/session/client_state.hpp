@@ -26,7 +26,7 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
   // Valid as long as this object. Throws `closed` or `unavailable`.
   Session& session() {
     Session& present = session_for_cache();
-    return present.found_lost() ? renew() : present;
+    return present.connection().found_lost() ? renew() : present;
   }
   // The same with no system call, so that it may be one whose loss no call has shown yet.
   Session& session_for_cache() {
@@ -48,9 +48,9 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
   const ConnectOptions options_;
   std::atomic<Session*> current_ = nullptr;
   std::atomic<bool> renewed_ = false;
-  // A ForkExclusion guards these. Lost sessions are kept, because other threads may still be inside them.
-  std::vector<std::shared_ptr<Session>> sessions_;
-  bool closed_ = false;
+  // Lost sessions are kept, because other threads may still be inside them.
+  Guarded<std::vector<std::shared_ptr<Session>>, ForkExclusion> sessions_;
+  Guarded<bool, ForkExclusion> closed_;
 };
 
 }  // namespace tensord::detail

@@ -6,8 +6,8 @@
 #include <condition_variable>
 
 #include "base/parallel.hpp"
-#include "session/fork.hpp"
 #include "session/session.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord::detail {
 namespace {
@@ -22,50 +22,59 @@ class Watcher {
 
   void add(std::shared_ptr<Session> session) {
     const std::lock_guard lock(mutex_);
-    if (std::ranges::count(sessions_, session) == 0) sessions_.push_back(std::move(session));
-    pause_ = kShortestPause;
-    if (!started_) start_background_thread([this] { run(); });
-    started_ = true;
+    Work& work = work_(lock);
+    work.add(std::move(session));
+    work.pause = kShortestPause;
+    if (!work.started) start_background_thread([this] { run(); });
+    work.started = true;
     added_.notify_one();
   }
 
   // The driver shuts down at exit, and must not be called meanwhile.
   void stop() {
     const std::lock_guard lock(polling_);
-    stopped_ = true;
+    stopped_(lock) = true;
   }
 
  private:
+  struct Work {
+    void add(std::shared_ptr<Session> session) {
+      if (std::ranges::count(sessions, session) == 0) sessions.push_back(std::move(session));
+    }
+
+    std::vector<std::shared_ptr<Session>> sessions;
+    std::chrono::microseconds pause = kShortestPause;
+    bool started = false;
+  };
+  class PollingMutex : public std::mutex {};
+
   void run() {
     ::pthread_setname_np(::pthread_self(), "tensord-fences");
     while (true) {
       std::unique_lock lock(mutex_);
-      added_.wait(lock, [this] { return !sessions_.empty(); });
-      const auto pause = std::exchange(pause_, std::min(pause_ + pause_ / 2, kLongestPause));
+      added_.wait(lock, [&] { return !work_(lock).sessions.empty(); });
+      const auto pause = work_(lock).pause;
+      work_(lock).pause = std::min(pause + pause / 2, kLongestPause);
       added_.wait_for(lock, pause);
-      std::vector<std::shared_ptr<Session>> sessions = std::exchange(sessions_, {});
+      std::vector<std::shared_ptr<Session>> sessions = std::exchange(work_(lock).sessions, {});
       lock.unlock();
 
       {
         const std::lock_guard polling(polling_);
-        if (stopped_) return;
+        if (stopped_(polling)) return;
         std::erase_if(sessions, [](const auto& session) { return session->release_finished(); });
       }
       lock.lock();
-      for (const auto& session : sessions) {
-        if (std::ranges::count(sessions_, session) == 0) sessions_.push_back(session);
-      }
+      for (const auto& session : sessions) work_(lock).add(session);
     }
   }
 
   const std::uint32_t forks_ = fork_depth.load(std::memory_order_relaxed);
   std::mutex mutex_;
   std::condition_variable added_;
-  std::vector<std::shared_ptr<Session>> sessions_;
-  std::chrono::microseconds pause_ = kShortestPause;
-  bool started_ = false;
-  std::mutex polling_;
-  bool stopped_ = false;
+  Guarded<Work, Held<std::mutex>> work_;
+  PollingMutex polling_;
+  Guarded<bool, Held<PollingMutex>> stopped_;
 };
 
 // Never destroyed. The child of a fork leaves its parent's alone and makes its own.

@@ -1,7 +1,7 @@
 #include "base/at_exit.hpp"
 #include "devices/streams.hpp"
-#include "session/fork.hpp"
 #include "tensors/tensor_access.hpp"
+#include "threads/fork_exclusion.hpp"
 
 namespace tensord {
 namespace {

@@ -46,7 +46,7 @@ Tensor Tensor::grad() const {
   const TensorState& state = state_of(*this);
   PoolStorage* pooled = as_pool_storage(*state.storage);
   if (pooled == nullptr) return as_local_storage(*state.storage)->gradient();
-  if (!pooled->left_process() && !pooled->session().may_be_held_elsewhere(*pooled)) return {};
+  if (!pooled->left_process() && !pooled->may_be_held_elsewhere()) return {};
   detail::Response response = pooled->session().call(wire::GetGradient{pooled->require_hold(), state.base});
   if (std::holds_alternative<wire::Done>(response.reply.result)) return {};
   return receive_value(pooled->session(), response).tensor();

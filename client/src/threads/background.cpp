@@ -1,4 +1,4 @@
-#include "connection/background.hpp"
+#include "threads/background.hpp"
 
 #include <pthread.h>
 

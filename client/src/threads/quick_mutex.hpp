@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
 #include "base/spin.hpp"
 #include "shared/futex.hpp"
@@ -43,21 +42,6 @@ class QuickMutex {
 
   std::atomic<std::uint32_t> taken_ = 0;
   std::atomic<std::uint32_t> sleepers_ = 0;
-};
-
-using Lock = std::unique_lock<QuickMutex>;
-
-// Lets go of a lock for a scope.
-template <class AnyLock>
-class Unlocked {
- public:
-  explicit Unlocked(AnyLock& lock) : lock_(lock) { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { lock_.lock(); }
-
- private:
-  AnyLock& lock_;
 };
 
 }  // namespace tensord::detail
