@@ -13,6 +13,9 @@ add_executable(tensord-bench
 target_link_libraries(tensord-bench PRIVATE bench_checkpoint benchmark::benchmark nlohmann_json::nlohmann_json)
 add_dependencies(tensord-bench tensord-demo)
 
+add_executable(tensord-counts counts.cpp)
+target_link_libraries(tensord-counts PRIVATE tensord::client)
+
 # iceoryx is measured where it is installed.
 find_program(ICEORYX_ROUDI iox-roudi)
 find_library(ICEORYX_LIBRARY iceoryx_binding_c)

@@ -39,6 +39,13 @@ if(TENSORD_SANITIZE)
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
+# The counters lie in a mapped file, because the tests kill many of their processes.
+if(CMAKE_BUILD_TYPE STREQUAL "Coverage")
+  set(profile -fprofile-instr-generate=${PROJECT_BINARY_DIR}/counts/%m.profraw -fprofile-continuous)
+  add_compile_options(${profile} -fcoverage-mapping -fprofile-update=atomic)
+  add_link_options(${profile})
+endif()
+
 if(TENSORD_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link -fsanitize-coverage-ignorelist=${PROJECT_SOURCE_DIR}/tests/fuzz/uncovered.txt)
 endif()
