@@ -1,7 +1,7 @@
 // DMA-BUFs that clients bring.
 
 #include "base/text.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
 #include "daemon/server.hpp"
 #include "memory/dma/dma_buf.hpp"
 #include "wire/failure.hpp"

@@ -13,10 +13,10 @@
 #include "base/option_values.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
-#include "daemon/blame.hpp"
-#include "daemon/keeper.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
 #include "daemon/server.hpp"
+#include "daemon/supervisor/blame.hpp"
+#include "daemon/supervisor/keeper.hpp"
 #include "wire/socket_path.hpp"
 
 namespace tensord::daemon {

@@ -3,7 +3,7 @@
 #include "base/text.hpp"
 #include "base/version.hpp"
 #include "broker/metrics_snapshot.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
 #include "daemon/server.hpp"
 
 namespace tensord::daemon {

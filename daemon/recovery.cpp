@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
 #include "daemon/server.hpp"
 
 namespace tensord::daemon {

@@ -1,8 +1,8 @@
 // Reading the config again, on SIGHUP.
 
 #include "daemon/config/reload.hpp"
-#include "daemon/gpu_pools.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
+#include "daemon/memory/gpu_pools.hpp"
 #include "daemon/server.hpp"
 
 namespace tensord::daemon {

@@ -1,7 +1,7 @@
 // From the broker's answers to frames with descriptors.
 
 #include "base/version.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
 #include "daemon/server.hpp"
 #include "wire/failure.hpp"
 #include "wire/limits.hpp"

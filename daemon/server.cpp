@@ -4,7 +4,7 @@
 
 #include "base/parallel.hpp"
 #include "base/text.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
 #include "wire/failure.hpp"
 #include "wire/request_traits.hpp"
 

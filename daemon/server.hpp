@@ -1,18 +1,18 @@
 #pragma once
 
 #include "broker/broker.hpp"
-#include "daemon/blame.hpp"
-#include "daemon/config_file.hpp"
-#include "daemon/connection.hpp"
-#include "daemon/entrance.hpp"
-#include "daemon/heap.hpp"
-#include "daemon/inheritance.hpp"
-#include "daemon/lifeline.hpp"
-#include "daemon/lingerers.hpp"
-#include "daemon/link_store.hpp"
-#include "daemon/metrics_endpoint.hpp"
-#include "daemon/pool.hpp"
-#include "daemon/segment_store.hpp"
+#include "daemon/clients/lifeline.hpp"
+#include "daemon/clients/lingerers.hpp"
+#include "daemon/connections/connection.hpp"
+#include "daemon/io/metrics_endpoint.hpp"
+#include "daemon/memory/heap.hpp"
+#include "daemon/memory/link_store.hpp"
+#include "daemon/memory/pool.hpp"
+#include "daemon/memory/segment_store.hpp"
+#include "daemon/reload/config_file.hpp"
+#include "daemon/restart/inheritance.hpp"
+#include "daemon/socket/entrance.hpp"
+#include "daemon/supervisor/blame.hpp"
 
 namespace tensord::daemon {
 

@@ -1,8 +1,8 @@
 // How connections and clients come and go.
 
 #include "base/text.hpp"
-#include "daemon/log.hpp"
-#include "daemon/peer.hpp"
+#include "daemon/common/log.hpp"
+#include "daemon/connections/peer.hpp"
 #include "daemon/server.hpp"
 #include "wire/request_traits.hpp"
 

@@ -7,7 +7,7 @@
 
 #include "broker/pool_config.hpp"
 #include "broker/user_limits.hpp"
-#include "daemon/config/address.hpp"
+#include "daemon/io/address.hpp"
 
 namespace tensord::daemon {
 

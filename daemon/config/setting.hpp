@@ -8,7 +8,7 @@
 #include <span>
 
 #include "broker/pool_config.hpp"
-#include "daemon/config/address.hpp"
+#include "daemon/io/address.hpp"
 
 // Reading TOML values, with errors that say where they stand and what to write instead.
 namespace tensord::daemon {

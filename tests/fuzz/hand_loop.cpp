@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "daemon/event_loop.hpp"
-#include "daemon/log.hpp"
+#include "daemon/common/log.hpp"
+#include "daemon/io/event_loop.hpp"
 
 namespace tensord::daemon {
 namespace {

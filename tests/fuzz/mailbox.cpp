@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "daemon/connection.hpp"
+#include "daemon/connections/connection.hpp"
 #include "fuzz/hand_loop.hpp"
 #include "fuzz/harness.hpp"
 #include "wire/limits.hpp"

@@ -1,0 +1,60 @@
+#include "daemon/memory/heap.hpp"
+
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <span>
+
+#include "base/sizes.hpp"
+
+namespace tensord::daemon {
+namespace {
+
+constexpr int kHeapStep = 16 * kMiB;
+constexpr int kUsualHeapStep = 128 * kKiB;
+
+// All that it has grown by since the first call.
+std::span<std::byte> heap_range() {
+  auto* const end = static_cast<std::byte*>(::sbrk(0));
+  static std::byte* const start = end - reinterpret_cast<std::uintptr_t>(end) % page_size();
+  return {start, std::max(start, end)};
+}
+
+// The private memory that is resident, beyond twice what is needed.
+std::uint64_t excess_over(std::uint64_t needed) {
+  std::uint64_t mapped = 0;
+  std::uint64_t resident = 0;
+  std::uint64_t shared = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident >> shared;
+  const std::uint64_t bytes = (resident - shared) * page_size();
+  return bytes - std::min(bytes, 2 * needed);
+}
+
+}  // namespace
+
+void enlarge_heap_pages() {
+  const std::span<std::byte> heap = heap_range();
+  if (heap.size() < kHeapStep) return;
+  // The advice must come before the pages are touched, so the heap has to be extended well ahead of its use.
+  ::mallopt(M_TOP_PAD, kHeapStep);
+  ::madvise(heap.data(), heap.size(), MADV_HUGEPAGE);
+}
+
+bool HeapTrimmer::is_due(std::uint64_t needed) const {
+  return needed < needed_ / 2 || excess_over(needed) > excess_ + 4 * kMiB;
+}
+
+void HeapTrimmer::trim(std::uint64_t needed) {
+  if (const std::span<std::byte> heap = heap_range(); heap.size() >= kHeapStep) {
+    ::mallopt(M_TOP_PAD, kUsualHeapStep);
+    // Or the kernel would fill the holes again, to make huge pages.
+    ::madvise(heap.data(), heap.size(), MADV_NOHUGEPAGE);
+  }
+  ::malloc_trim(0);
+  needed_ = needed;
+  excess_ = excess_over(needed);
+}
+
+}  // namespace tensord::daemon

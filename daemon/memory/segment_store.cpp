@@ -1,0 +1,173 @@
+#include "daemon/memory/segment_store.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/at_exit.hpp"
+#include "base/fail.hpp"
+#include "base/parallel.hpp"
+#include "base/sizes.hpp"
+#include "daemon/supervisor/blame.hpp"
+#include "wire/failure.hpp"
+
+namespace tensord::daemon {
+namespace {
+
+// After each chunk a worker goes to the back of the queue, so that a small segment need not wait for a large one.
+constexpr std::uint64_t kChunk = 16 * kMiB;
+// A thread that wakes on a core where a worker runs waits out that worker's time slice. Lowering the workers' priority
+// would cure that too, but would starve allocations on a busy machine.
+constexpr Nanos kQuiet = 20 * kMillisecond;
+
+}  // namespace
+
+struct SegmentStore::Job {
+  broker::SegmentId id = 0;
+  blame::Suspect suspect;
+  Entry entry;
+  Done done;
+  Nanos since = monotonic_now();
+  std::atomic<std::uint64_t> next_offset = 0;
+  std::atomic<unsigned> lanes = 1;
+  std::atomic<bool> failed = false;
+  std::optional<wire::Failure> failure;
+
+  template <class Step>
+  void attempt(Step step) {
+    const blame::Attempt marked(suspect);
+    try {
+      step();
+    } catch (const Error& error) {
+      if (!failed.exchange(true)) failure = wire::failure_of(error);
+    }
+  }
+};
+
+SegmentStore::SegmentStore(EventLoop& loop, unsigned workers)
+    : loop_(loop), workers_(workers), margin_(std::clamp(system_.limit() / 16, 4 * kMiB, 256 * kMiB)) {}
+
+void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size,
+                       Done done) {
+  auto job = std::make_shared<Job>();
+  job->id = id;
+  job->suspect = {blame::Suspect::Kind::segment, pool, size};
+  job->entry.size = size;
+  job->done = std::move(done);
+  if (blame::refuses(job->suspect))
+    return loop_.post([job] { job->done(blame::refusal(cat("making a segment of ", format_bytes(job->entry.size)))); });
+  // The broker has already counted retired memory as room.
+  after_retirements([this, job, &provider] { loop_.work([this, job, &provider] { create(job, provider); }); });
+}
+
+void SegmentStore::create(const std::shared_ptr<Job>& job, memory::Provider& provider) {
+  job->attempt([&] {
+    if (provider.takes_host_memory() && job->entry.size > kChunk) require_headroom(job->entry.size);
+    job->entry.segment = provider.create(job->id, job->entry.size);
+  });
+  if (!provider.takes_host_memory()) return finish(job);
+  const auto lanes =
+      static_cast<unsigned>(std::min<std::uint64_t>(workers_, round_up(job->entry.size, kChunk) / kChunk));
+  job->lanes = lanes;
+  for (unsigned lane = 1; lane < lanes; ++lane) {
+    loop_.work([this, job, last = lane + 1 >= usable_cores()] { commit_next_chunk(job, last); });
+  }
+  commit_next_chunk(job, false);
+}
+
+void SegmentStore::commit_next_chunk(const std::shared_ptr<Job>& job, bool takes_last_core) {
+  const auto again = [this, job, takes_last_core] { commit_next_chunk(job, takes_last_core); };
+  const Nanos request = last_request_.load(std::memory_order_relaxed);
+  if (takes_last_core && request > job->since && monotonic_now() - request < kQuiet &&
+      job->next_offset < job->entry.size && !job->failed) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return loop_.work(again);
+  }
+
+  const std::uint64_t offset = job->next_offset.fetch_add(kChunk);
+  if (job->failed || offset >= job->entry.size) {
+    if (--job->lanes == 0) finish(job);
+    return;
+  }
+  job->attempt([&] {
+    // Others may take memory while a large segment is being committed.
+    const std::uint64_t size = std::min(kChunk, job->entry.size - offset);
+    const AtExit committed([&] { bytes_being_committed_ -= size; });
+    require_headroom(bytes_being_committed_ += size);
+    job->entry.segment->commit(offset, size);
+  });
+  if (job->next_offset >= job->entry.size) return again();
+  loop_.work(again);
+}
+
+void SegmentStore::finish(const std::shared_ptr<Job>& job) {
+  if (job->failed && job->entry.segment) std::exchange(job->entry.segment, {})->discard(0, job->entry.size);
+  loop_.post([this, job] {
+    if (!job->failed) segments_[job->id] = std::move(job->entry);
+    job->done(job->failure);
+  });
+}
+
+// Shared memory is charged to the daemon's cgroup, and past its limit the kernel kills instead of refusing.
+void SegmentStore::require_headroom(std::uint64_t bytes) const {
+  const memory::SystemMemory::Headroom headroom = system_.headroom();
+  if (bytes + margin_ <= headroom.bytes) return;
+  fail(Code::out_of_memory, headroom.limited_by, " leaves only ",
+       format_bytes(headroom.bytes - std::min(headroom.bytes, margin_)));
+}
+
+std::optional<std::uint64_t> SegmentStore::headroom() const {
+  try {
+    const std::uint64_t bytes = system_.headroom().bytes;
+    return bytes - std::min(bytes, margin_);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+std::string SegmentStore::memory_shortage() const {
+  try {
+    const memory::SystemMemory::Headroom headroom = system_.headroom();
+    if (headroom.bytes >= margin_ / 2) return "";
+    return cat(headroom.limited_by,
+               " leaves the daemon no room for more buffers, names or tickets; remove some, or raise it");
+  } catch (const Error&) {
+    // Out of descriptors, it cannot tell. That shortage has its own refusals.
+    return "";
+  }
+}
+
+const memory::Segment& SegmentStore::segment(broker::SegmentId id) const {
+  const auto found = segments_.find(id);
+  if (found == segments_.end()) fail(Code::unavailable, "segment ", id, " was lost in a restart");
+  return *found->second.segment;
+}
+
+void SegmentStore::spare(broker::SegmentId id) {
+  if (const auto found = segments_.find(id); found != segments_.end()) found->second.spared = true;
+}
+
+void SegmentStore::retire(broker::SegmentId id) {
+  auto node = segments_.extract(id);
+  if (node.empty()) return;
+  const std::uint64_t number = ++retirements_;
+  unfinished_retirements_.insert(number);
+  loop_.work([this, number, entry = std::move(node.mapped())]() mutable {
+    if (!entry.spared) entry.segment->discard(0, entry.size);
+    entry.segment.reset();
+    loop_.post([this, number] {
+      unfinished_retirements_.erase(number);
+      auto& tasks = tasks_by_last_retirement_;
+      while (!tasks.empty() &&
+             (unfinished_retirements_.empty() || tasks.begin()->first < *unfinished_retirements_.begin())) {
+        tasks.extract(tasks.begin()).mapped()();
+      }
+    });
+  });
+}
+
+void SegmentStore::after_retirements(Task task) {
+  if (unfinished_retirements_.empty()) return task();
+  tasks_by_last_retirement_.emplace(retirements_, std::move(task));
+}
+
+}  // namespace tensord::daemon

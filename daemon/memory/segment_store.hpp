@@ -1,0 +1,72 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "broker/state/records.hpp"
+#include "daemon/io/event_loop.hpp"
+#include "memory/provider.hpp"
+#include "memory/system_memory.hpp"
+
+namespace tensord::daemon {
+
+// The real memory behind the broker's segments. Committing and freeing it is slow, and happens on the workers.
+class SegmentStore {
+ public:
+  // Called on the loop, with nothing if the segment is ready.
+  using Done = std::function<void(std::optional<wire::Failure>)>;
+
+  SegmentStore(EventLoop& loop, unsigned workers);
+
+  void add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size, Done done);
+  // One that the daemon before had committed.
+  void adopt(broker::SegmentId id, std::unique_ptr<memory::Segment> segment, std::uint64_t size) {
+    segments_[id] = {std::move(segment), size};
+  }
+  // Someone may use it without a hold, so retiring it only closes it.
+  void spare(broker::SegmentId id);
+  void retire(broker::SegmentId id);
+  // Runs the task once all that has been retired so far is back with the system, which may be at once.
+  void after_retirements(Task task);
+
+  // While requests keep coming, committing leaves one core to them and their clients.
+  void note_request(Nanos now) { last_request_.store(now, std::memory_order_relaxed); }
+
+  [[nodiscard]] bool has(broker::SegmentId id) const { return segments_.contains(id); }
+  // Throws if it was lost in a restart.
+  [[nodiscard]] const memory::Segment& segment(broker::SegmentId id) const;
+  // How much more host memory it would commit now, if it can tell.
+  [[nodiscard]] std::optional<std::uint64_t> headroom() const;
+  // Why the daemon should not grow, or nothing.
+  [[nodiscard]] std::string memory_shortage() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<memory::Segment> segment;
+    std::uint64_t size = 0;
+    bool spared = false;
+  };
+  struct Job;
+
+  void create(const std::shared_ptr<Job>& job, memory::Provider& provider);
+  void commit_next_chunk(const std::shared_ptr<Job>& job, bool takes_last_core);
+  void finish(const std::shared_ptr<Job>& job);
+  void require_headroom(std::uint64_t bytes) const;
+
+  EventLoop& loop_;
+  unsigned workers_;
+  memory::SystemMemory system_;
+  // What is left alone for the daemon's own tables and for whoever shares its cgroup.
+  std::uint64_t margin_;
+  std::atomic<std::uint64_t> bytes_being_committed_ = 0;
+  std::atomic<Nanos> last_request_ = 0;
+  std::map<broker::SegmentId, Entry> segments_;
+
+  std::uint64_t retirements_ = 0;
+  std::set<std::uint64_t> unfinished_retirements_;
+  std::multimap<std::uint64_t, Task> tasks_by_last_retirement_;
+};
+
+}  // namespace tensord::daemon

@@ -1,0 +1,102 @@
+#include "daemon/restart/inheritance.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "daemon/common/log.hpp"
+
+namespace tensord::daemon {
+namespace {
+
+using journal::PoolIdentity;
+
+PoolIdentity identity_of(const PoolSettings& settings) {
+  return {settings.pool.name, settings.pool.memory, settings.pool.device};
+}
+
+Fd journal_file(Supervisor& supervisor, std::uint64_t number) {
+  Fd file = supervisor.take(Kept::journal, number);
+  if (file) return file;
+  file.reset(::memfd_create("tensord-journal", MFD_CLOEXEC));
+  if (!file) fail_errno("cannot make the journal");
+  supervisor.keep(Kept::journal, number, file.get());
+  return file;
+}
+
+std::optional<journal::Contents> read(journal::Journal& journal) {
+  try {
+    return journal.read();
+  } catch (const Error& error) {
+    fail(error.code(), "cannot take over from the daemon before, because of its journal: ", error.what(),
+         ". Nothing has been destroyed. ",
+         error.code() == Code::unsupported ? "Install the newer tensord again, or stop" : "Stop",
+         " the service and start it again to begin empty");
+  }
+}
+
+std::vector<PoolSettings> arrange(const std::vector<PoolIdentity>& before, std::vector<PoolSettings> configured) {
+  std::vector<PoolSettings> pools;
+  for (const PoolIdentity& identity : before) {
+    const auto same = std::ranges::find(configured, identity, identity_of);
+    if (same == configured.end()) {
+      pools.push_back(
+          {.pool = {.name = identity.name, .memory = identity.memory, .device = identity.device, .removed = true}});
+    } else {
+      pools.push_back(std::move(*same));
+      configured.erase(same);
+    }
+  }
+  pools.insert(pools.end(), configured.begin(), configured.end());
+  if (pools.size() > shared::kMaxPools) {
+    fail(Code::invalid_argument, "with those that it has had since it was last empty, the daemon would have more than ",
+         shared::kMaxPools, " pools; add fewer, or stop the service and start it again to begin empty");
+  }
+  return pools;
+}
+
+}  // namespace
+
+Inheritance inherit(const Config& config, const std::string& identity, Supervisor& supervisor,
+                    RevisionMarks revisions) {
+  Inheritance found{std::move(revisions)};
+  std::vector<PoolIdentity> before;
+  if (supervisor.has_store()) {
+    found.journal.emplace(std::array{journal_file(supervisor, 0), journal_file(supervisor, 1)});
+    if (std::optional<journal::Contents> contents = read(*found.journal)) {
+      found.restarted = true;
+      found.state = std::move(contents->state);
+      if (!found.state.clients.empty() || !found.state.segments.empty()) before = std::move(contents->pools);
+    }
+  }
+
+  if (found.state.last_revision == 0) found.state.apply(broker::CountersRaised{0, found.revisions.floor()});
+  found.revisions.begin_at(found.state.last_revision);
+
+  std::vector<PoolIdentity> identities;
+  for (const PoolSettings& settings : arrange(before, all_pools(config))) {
+    const std::size_t id = found.pools.size();
+    Fd table = supervisor.take(Kept::control_table, id);
+    // The table of another pool must not go to this one's users.
+    if (table && id >= before.size()) {
+      table.reset();
+      supervisor.forget(Kept::control_table, id);
+    }
+    if (!table) {
+      table = sealed_memfd("tensord-control", shared::kControlTableBytes);
+      supervisor.keep(Kept::control_table, id, table.get());
+    }
+    found.pools.emplace_back(settings, identity, std::move(table));
+    identities.push_back(identity_of(settings));
+    if (settings.pool.removed && found.state.pools[id].reserved != 0) {
+      log::warning("pool ", quote(settings.pool.name), " of ", to_string(settings.pool.memory),
+                   " is no longer in the config; what it holds stays until it is removed or released");
+    }
+  }
+  found.state.pools.resize(found.pools.size());
+  if (found.journal) found.journal->begin(std::move(identities), found.state);
+  return found;
+}
+
+}  // namespace tensord::daemon
