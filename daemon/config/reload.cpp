@@ -13,8 +13,6 @@ auto memory_of(const PoolSettings& settings) {
   return std::tie(settings.pool.memory, settings.backing, settings.huge_pages, settings.heap, settings.gpu.device);
 }
 
-std::string text_of(const std::optional<Address>& address) { return address ? to_string(*address) : ""; }
-
 }  // namespace
 
 const PoolSettings* find_pool(const Config& config, std::string_view name) {
@@ -33,7 +31,7 @@ void require_reloadable(const Config& running, const Config& next) {
          "it");
   }
   if (next.spin != running.spin) refuse("spin cannot change");
-  if (text_of(next.metrics) != text_of(running.metrics)) refuse("metrics cannot change");
+  if (next.metrics != running.metrics) refuse("metrics cannot change");
   for (const PoolSettings& old : running.pools) {
     const PoolSettings* now = find_pool(next, old.pool.name);
     if (now == nullptr) refuse("pool ", quote(old.pool.name), " cannot be removed");

@@ -1,47 +1,48 @@
 #include "daemon/io/address.hpp"
 
-#include <netdb.h>
-
-#include <array>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
 #include <charconv>
-#include <cstring>
 
 #include "base/fail.hpp"
 #include "base/text.hpp"
 
 namespace tensord::daemon {
+namespace {
+
+// Empty if the text is not one. Unlike make_address(), the resolver takes "127.1" and refuses an unknown interface.
+std::string read_ip(const std::string& text, bool is_v6) {
+  using boost::asio::ip::tcp;
+  // It would take "" for the loopback interface, and "0" for every interface.
+  if (text.find(is_v6 ? ':' : '.') == std::string::npos) return "";
+  boost::asio::io_context context;
+  boost::system::error_code error;
+  const tcp::resolver::results_type found =
+      tcp::resolver(context).resolve(is_v6 ? tcp::v6() : tcp::v4(), text, "", tcp::resolver::numeric_host, error);
+  return error ? "" : found.begin()->endpoint().address().to_string();
+}
+
+}  // namespace
 
 Address parse_address(const std::string& text) {
   const std::size_t colon = text.rfind(':');
-  std::string host = colon == std::string::npos ? "localhost" : text.substr(0, colon);
+  const std::string host = colon == std::string::npos ? "localhost" : text.substr(0, colon);
   const std::string port = text.substr(colon + 1);
-  if (host == "localhost") host = "127.0.0.1";
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed) host = host.substr(1, host.size() - 2);
 
-  // getaddrinfo would wrap a port that is too large, and take "0" for every interface.
-  std::uint16_t number = 0;
-  const auto [end, error] = std::from_chars(port.data(), port.data() + port.size(), number);
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_family = bracketed ? AF_INET6 : AF_INET};
-  addrinfo* found = nullptr;
-  if (error != std::errc() || *end != '\0' || (!bracketed && host.find('.') == std::string::npos) ||
-      ::getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0) {
+  Address address{host == "localhost" ? "127.0.0.1"
+                                      : read_ip(bracketed ? host.substr(1, host.size() - 2) : host, bracketed)};
+  const auto [end, error] = std::from_chars(port.data(), port.data() + port.size(), address.port);
+  if (address.ip.empty() || error != std::errc() || *end != '\0') {
     fail(Code::invalid_argument, quote(text),
          R"( is not an IP address and a port; write "127.0.0.1:9464", or "0.0.0.0:9464" for every interface)");
   }
-  Address address{.size = found->ai_addrlen};
-  std::memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
-  ::freeaddrinfo(found);
   return address;
 }
 
 std::string to_string(const Address& address) {
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  ::getnameinfo(reinterpret_cast<const sockaddr*>(&address.storage), address.size, host.data(), host.size(),
-                port.data(), port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
-  const bool bracketed = address.storage.ss_family == AF_INET6;
-  return cat(bracketed ? "[" : "", host.data(), bracketed ? "]:" : ":", port.data());
+  const bool is_v6 = address.ip.find(':') != std::string::npos;
+  return cat(is_v6 ? "[" : "", address.ip, is_v6 ? "]:" : ":", address.port);
 }
 
 }  // namespace tensord::daemon

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <sys/socket.h>
-
+#include <cstdint>
 #include <string>
 
 namespace tensord::daemon {
 
 // A TCP address to listen on.
 struct Address {
-  sockaddr_storage storage{};
-  socklen_t size = 0;
+  std::string ip;  // In its usual spelling, without brackets.
+  std::uint16_t port = 0;
+
+  bool operator==(const Address&) const = default;
 };
 
 // "127.0.0.1:9464", "[::1]:9464", or "localhost:9464" and "9464", which mean the first. No name is looked up.

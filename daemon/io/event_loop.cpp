@@ -1,22 +1,27 @@
 #include "daemon/io/event_loop.hpp"
 
 #include <sched.h>
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/thread_pool.hpp>
 
-#include "base/descriptors.hpp"
 #include "base/fail.hpp"
 #include "base/spin.hpp"
 
 namespace tensord::daemon {
-namespace {
 
 namespace asio = boost::asio;
+using boost::system::error_code;
+
+namespace {
+
+// Naming it spares each wait the cost of Asio's polymorphic executor.
+using Executor = asio::io_context::executor_type;
 
 void give_way_to_requests() {
   thread_local bool done = false;
@@ -33,137 +38,140 @@ Fd new_timer() {
 
 }  // namespace
 
-// Shared with dispatch(), because one callback may destroy a watch that is also ready.
-struct Watch::State : std::enable_shared_from_this<State> {
-  State(int epoll_of_loop, int watched, Task readable, Task writable)
-      : epoll(epoll_of_loop), fd(watched), on_readable(std::move(readable)), on_writable(std::move(writable)) {}
+struct EventLoop::State {
+  explicit State(unsigned worker_count) : workers(worker_count) {}
 
-  // epoll reports a hang-up even if it is asked for nothing, but with EPOLLONESHOT only once.
-  bool tell_epoll(int operation) {
-    registered = awaited;
-    epoll_event event{.events = awaited != 0 ? awaited : std::uint32_t{EPOLLONESHOT}, .data = {.ptr = this}};
-    return ::epoll_ctl(epoll, operation, fd, &event) == 0;
+  // Runs the callbacks that are ready now, and returns whether there were any. io_context::poll() would go on for as
+  // long as one socket is flooded, and what is Polled would not get its turn.
+  bool run_ready() {
+    if (context.poll_one() == 0) return false;
+    in_round = true;
+    asio::post(context, [this] { in_round = false; });
+    while (in_round && context.poll_one() != 0) {
+    }
+    return true;
   }
 
-  void await(std::uint32_t direction) {
-    awaited |= direction;
-    if ((registered & direction) == 0) tell_epoll(EPOLL_CTL_MOD);
-  }
-
-  // A callback that asks for the next one leaves epoll as it is.
-  void call_back(std::uint32_t ready) {
-    const auto call = [&](std::uint32_t direction, const Task& callback) {
-      if (fd < 0 || (awaited & direction) == 0 || (ready & (direction | EPOLLHUP | EPOLLERR)) == 0) return;
-      awaited &= ~direction;
-      callback();
-    };
-    call(EPOLLOUT, on_writable);
-    call(EPOLLIN, on_readable);
-    if (fd >= 0 && registered != awaited) tell_epoll(EPOLL_CTL_MOD);
-  }
-
-  const int epoll;
-  int fd;  // -1 once the watch is gone.
-  const Task on_readable;
-  const Task on_writable;
-  std::uint32_t awaited = 0;
-  std::uint32_t registered = 0;
+  // Other threads only post, so its descriptors need no locks.
+  asio::io_context context{BOOST_ASIO_CONCURRENCY_HINT_UNSAFE_IO};
+  asio::executor_work_guard<Executor> until_stopped{context.get_executor()};
+  asio::basic_signal_set<Executor> terminations{context, SIGTERM, SIGINT};
+  asio::basic_signal_set<Executor> hangups{context, SIGHUP};
+  asio::thread_pool workers;
+  bool in_round = false;
+  bool stopped = false;  // The context says so too, but under its lock.
 };
 
-Watch::Watch(EventLoop& loop, int fd, Task on_readable, Task on_writable)
-    : state_(std::make_shared<State>(loop.epoll_.get(), fd, std::move(on_readable), std::move(on_writable))) {
-  if (!state_->tell_epoll(EPOLL_CTL_ADD)) fail_errno("cannot watch a descriptor");
+EventLoop::EventLoop(unsigned workers) {
+  try {
+    state_ = std::make_unique<State>(workers);
+  } catch (const boost::system::system_error& error) {
+    fail_system("cannot start the event loop", error.code().value());
+  }
 }
 
-Watch::~Watch() { ::epoll_ctl(state_->epoll, EPOLL_CTL_DEL, std::exchange(state_->fd, -1), nullptr); }
-
-void Watch::await_readable() { state_->await(EPOLLIN); }
-void Watch::await_writable() { state_->await(EPOLLOUT); }
-
-// The other threads, and what they have posted to the loop's.
-struct EventLoop::Threads {
-  Threads(EventLoop& loop, unsigned count) : watch(loop, bell.get(), [this] { run_posted(); }), workers(count) {
-    watch.await_readable();
-  }
-
-  void run_posted() {
-    eventfd_t rings = 0;
-    ::eventfd_read(bell.get(), &rings);
-    watch.await_readable();
-    std::unique_lock lock(mutex);
-    const std::vector<Task> due = std::exchange(posted, {});
-    lock.unlock();
-    for (const Task& task : due) task();
-  }
-
-  std::mutex mutex;
-  std::vector<Task> posted;
-  Fd bell = new_eventfd();
-  Watch watch;
-  asio::thread_pool workers;
-  asio::signal_set signals{workers, SIGTERM, SIGINT};
-  asio::signal_set hangups{workers, SIGHUP};
-};
-
-EventLoop::EventLoop(unsigned workers) : epoll_(new_epoll()), threads_(std::make_unique<Threads>(*this, workers)) {}
 EventLoop::~EventLoop() { stop_workers(); }
 
 void EventLoop::run(Nanos spin, Polled& polled) {
   const auto look = [&] {
     const bool any = polled.poll();
-    return dispatch(0) || any;
+    return state_->run_ready() || any;
   };
-  for (Spinner spinner(spin); !stopped_;) {
+  for (Spinner spinner(spin); !state_->stopped;) {
     if (spinner.poll(look)) continue;
     polled.stop_polling();
-    dispatch(-1);
+    state_->context.run_one();
   }
 }
 
-bool EventLoop::dispatch(int milliseconds) {
-  constexpr int kAtOnce = 32;
-  std::array<epoll_event, kAtOnce> events;
-  const int count = ::epoll_wait(epoll_.get(), events.data(), kAtOnce, milliseconds);
-  if (count <= 0) return false;
-  std::array<std::shared_ptr<Watch::State>, kAtOnce> ready;
-  for (int index = 0; index < count; ++index)
-    ready[index] = static_cast<Watch::State*>(events[index].data.ptr)->shared_from_this();
-  for (int index = 0; index < count && !stopped_; ++index) ready[index]->call_back(events[index].events);
-  return true;
+void EventLoop::stop() {
+  state_->stopped = true;
+  state_->context.stop();
 }
 
 void EventLoop::stop_workers() {
-  threads_->workers.stop();
-  threads_->workers.join();
+  state_->workers.stop();
+  state_->workers.join();
 }
 
 void EventLoop::on_termination(std::function<void(int)> callback) {
-  threads_->signals.async_wait(
-      [this, callback = std::move(callback)](const boost::system::error_code& error, int signal) {
-        if (!error) post([callback, signal] { callback(signal); });
-      });
+  state_->terminations.async_wait([callback = std::move(callback)](const error_code& error, int signal) {
+    if (!error) callback(signal);
+  });
 }
 
 void EventLoop::on_hangup(Task callback) {
-  threads_->hangups.async_wait(
-      [this, callback = std::move(callback)](const boost::system::error_code& error, int /*signal*/) {
-        if (error) return;
-        post(callback);
-        on_hangup(callback);
-      });
+  state_->hangups.async_wait([this, callback = std::move(callback)](const error_code& error, int /*signal*/) {
+    if (error) return;
+    on_hangup(callback);
+    callback();
+  });
 }
 
-void EventLoop::post(Task task) {
-  const std::lock_guard lock(threads_->mutex);
-  threads_->posted.push_back(std::move(task));
-  ::eventfd_write(threads_->bell.get(), 1);
-}
+void EventLoop::post(Task task) { asio::post(state_->context, std::move(task)); }
 
 void EventLoop::work(Task task) {
-  asio::post(threads_->workers, [task = std::move(task)] {
+  asio::post(state_->workers, [task = std::move(task)] {
     give_way_to_requests();
     task();
   });
+}
+
+asio::io_context& EventLoop::context() { return state_->context; }
+
+// Shared with the waits, which Asio may complete after the watch has gone. The descriptor is then no longer open.
+struct Watch::State : std::enable_shared_from_this<State> {
+  using Descriptor = asio::posix::basic_stream_descriptor<Executor>;
+
+  State(EventLoop& loop, Task readable, Task writable)
+      : descriptor(loop.context()), on_readable(std::move(readable)), on_writable(std::move(writable)) {}
+
+  void attach(int fd) {
+    error_code error;
+    if (descriptor.assign(fd, error); error) fail_system("cannot watch a descriptor", error.value());
+  }
+
+  void wait_to_read() {
+    descriptor.async_wait(Descriptor::wait_read, [self = shared_from_this()](const error_code& error) {
+      if (!self->descriptor.is_open()) return;
+      if (error == asio::error::operation_aborted) return self->wait_to_read();
+      self->awaits_readable = false;
+      self->on_readable();
+    });
+  }
+
+  void wait_to_write() {
+    descriptor.async_wait(Descriptor::wait_write, [self = shared_from_this()](const error_code& /*error*/) {
+      if (!self->descriptor.is_open()) return;
+      self->awaits_writable = false;
+      self->on_writable();
+      // Asio never takes back its interest in writing, so from now on the daemon would wake whenever the other end has
+      // read a reply. Starting afresh ends that. It aborts the wait to read, which then starts again.
+      if (self->descriptor.is_open() && !self->awaits_writable) self->attach(self->descriptor.release());
+    });
+  }
+
+  Descriptor descriptor;
+  const Task on_readable;
+  const Task on_writable;
+  bool awaits_readable = false;
+  bool awaits_writable = false;
+};
+
+Watch::Watch(EventLoop& loop, int fd, Task on_readable, Task on_writable)
+    : state_(std::make_shared<State>(loop, std::move(on_readable), std::move(on_writable))) {
+  state_->attach(fd);
+}
+
+// This takes it out of the reactor, which closing would not do while the store has a copy.
+Watch::~Watch() { state_->descriptor.release(); }
+
+void Watch::await_readable() {
+  if (!std::exchange(state_->awaits_readable, true)) state_->wait_to_read();
+}
+
+void Watch::await_writable() {
+  if (!std::exchange(state_->awaits_writable, true)) state_->wait_to_write();
 }
 
 Alarm::Alarm(EventLoop& loop, Task on_time)

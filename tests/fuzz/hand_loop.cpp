@@ -16,7 +16,7 @@ std::vector<std::pair<const Watch*, std::function<bool()>>> turns;
 
 }  // namespace
 
-struct EventLoop::Threads {};
+struct EventLoop::State {};
 
 EventLoop::EventLoop(unsigned /*workers*/) {}
 EventLoop::~EventLoop() = default;
