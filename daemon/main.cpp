@@ -105,8 +105,9 @@ int run(const Arguments& arguments, char** command) {
   raise_descriptor_limit();
   blame::start(supervisor);
   const SocketPlace place(listener, supervisor);
-  Inheritance inheritance = inherit(config, place.identity(), supervisor, {listener.path(), !arguments.on_demand});
-  Server(config, config_file, listener, place, supervisor, std::move(inheritance), arguments.idle_exit).run();
+  RecoveredState recovered =
+      recover_state(config, place.identity(), supervisor, {listener.path(), !arguments.on_demand});
+  Server(config, config_file, listener, place, supervisor, std::move(recovered), arguments.idle_exit).run();
   return 0;
 }
 

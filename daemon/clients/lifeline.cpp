@@ -65,17 +65,17 @@ Lifeline::News Lifeline::peek(Closer& closer) const {
     return news;
   }
 
-  // A notice comes in one piece. Whatever else begins like one counts as nudges.
+  // A request comes in one piece. Whatever else begins like one counts as release signals.
   std::uint32_t length = 0;
   constexpr std::size_t kStart = 1 + sizeof length;
   if (bytes.size() < kStart) return news;
   std::memcpy(&length, &bytes[1], sizeof length);
-  wire::Request notice;
-  if (length > bytes.size() - kStart || !wire::decode(bytes.substr(kStart, length), notice)) return news;
+  wire::Request request;
+  if (length > bytes.size() - kStart || !wire::decode(bytes.substr(kStart, length), request)) return news;
   news.bytes = kStart + length;
-  // Otherwise they are a later notice's.
-  if (notice.descriptors != 0 && received.descriptors) news.descriptors = std::move(*received.descriptors);
-  news.notice = std::move(notice);
+  // Otherwise they are a later request's.
+  if (request.descriptors != 0 && received.descriptors) news.descriptors = std::move(*received.descriptors);
+  news.request = std::move(request);
   return news;
 }
 

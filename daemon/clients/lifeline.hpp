@@ -11,15 +11,17 @@
 
 namespace tensord::daemon {
 
-// What the daemon keeps open for a client as long as that lives: its lifeline and its ledger.
+// What the daemon keeps open for a client as long as that lives: its lifeline and its ledger. The lifeline is a socket
+// whose end shows the client's. It carries one-way requests, and release signals: single bytes which say that the
+// client has released something through its ledger.
 class Lifeline {
  public:
-  // What comes first on the socket: its end, nudges, a notice, or nothing.
+  // What comes first on the socket: its end, release signals, a one-way request, or nothing.
   struct News {
     bool closed = false;
     std::size_t bytes = 0;
     std::int32_t pid = 0;  // Of the process that wrote them, if the socket tells.
-    std::optional<wire::Request> notice;
+    std::optional<wire::Request> request;
     std::vector<Fd> descriptors;
   };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 
 #include "base/at_exit.hpp"
 #include "daemon/common/log.hpp"
@@ -49,8 +50,6 @@ Connection::Connection(EventLoop& loop, ReaderWatch& readers, Account& account, 
 Connection::~Connection() {
   readers_.remove(socket_.get());
   account_.connections.erase(this);
-  account_.bytes -= charged_bytes_;
-  account_.descriptors -= charged_descriptors_;
 }
 
 // One read for each callback, so that a client that floods gets no more turns than any other.
@@ -64,11 +63,11 @@ void Connection::serve(bool may_receive) {
       }
       const wire::Inbox::Arrival arrival = inbox_.receive(socket_.get(), false);
       if (arrival == wire::Inbox::Arrival::closed) end();
-      may_receive = deaf_ && arrival == wire::Inbox::Arrival::data;
+      may_receive = shut_down_ && arrival == wire::Inbox::Arrival::data;
     }
     if (ended_) return;
     inbox_bytes_ = inbox_.shrink();
-    settle();
+    update_charges();
     enforce_byte_limit();
     if (inbox_.descriptors() > 0 && !within_descriptor_limit()) {
       fail(Code::out_of_memory, "user ", peer.uid, " has too many descriptors under way; send each frame whole");
@@ -149,7 +148,7 @@ void Connection::handle_posted_request() {
 }
 
 void Connection::send(const wire::Reply& reply, std::vector<Fd> descriptors) {
-  if (deaf_) return;
+  if (shut_down_) return;
   current_.bytes.clear();
   wire::append_frame(reply, current_.bytes);
   if (posted_ == reply.id && descriptors.empty() && queue_.empty() &&
@@ -165,7 +164,7 @@ void Connection::send(const wire::Reply& reply, std::vector<Fd> descriptors) {
   queued_bytes_ += current_.bytes.size() + sizeof(Unsent);
   queued_descriptors_ += current_.descriptors.size();
   queue_.push_back(std::exchange(current_, {}));
-  settle();
+  update_charges();
   enforce_byte_limit();
   if (!awaits_reader_) watch_.await_writable();
 }
@@ -180,21 +179,21 @@ bool Connection::send_part(Unsent& frame) {
                                        {descriptors.data(), frame.descriptors.size()}, false);
   if (sent < 0 && (errno == EAGAIN || errno == EINTR)) return false;
   if (sent < 0) {
-    go_deaf();
+    shut_down();
   } else {
     frame.sent += sent;
     unread_descriptors_ += frame.descriptors.size();
-    if (!frame.descriptors.empty()) settle();
+    if (!frame.descriptors.empty()) update_charges();
   }
   frame.descriptors.clear();
-  return deaf_ || frame.sent == frame.bytes.size();
+  return shut_down_ || frame.sent == frame.bytes.size();
 }
 
 void Connection::flush() {
   while (!queue_.empty()) {
     Unsent& frame = queue_.front();
     queued_descriptors_ -= frame.descriptors.size();
-    if (!deaf_ && !send_part(frame)) {
+    if (!shut_down_ && !send_part(frame)) {
       queued_descriptors_ += frame.descriptors.size();
       if (!awaits_reader_) watch_.await_writable();
       break;
@@ -202,7 +201,7 @@ void Connection::flush() {
     queued_bytes_ -= frame.bytes.size() + sizeof(Unsent);
     queue_.pop_front();
   }
-  settle();
+  update_charges();
   serve(false);
 }
 
@@ -219,13 +218,13 @@ void Connection::on_reader() {
   if (unread_descriptors_ > 0) return;
   readers_.remove(socket_.get());
   awaits_reader_ = false;
-  ended_ ? owner_.on_spent(*this) : flush();
+  ended_ ? owner_.on_finished(*this) : flush();
 }
 
 void Connection::forget_read_descriptors() {
   if (unread_descriptors_ == 0 || !all_read(socket_.get())) return;
   unread_descriptors_ = 0;
-  settle();
+  update_charges();
 }
 
 bool Connection::within_descriptor_limit() {
@@ -239,18 +238,18 @@ bool Connection::takes_descriptors() {
   return queued_descriptors_ <= kCongestedDescriptors && within_descriptor_limit();
 }
 
-// Brings the account up to date.
-void Connection::settle() {
-  const std::uint64_t bytes = deaf_ ? 0 : queued_bytes_ + (inbox_bytes_ > kLargestKeptFrame ? inbox_bytes_ : 0);
-  const std::uint64_t descriptors = unread_descriptors_ + queued_descriptors_ + inbox_.descriptors();
-  account_.bytes += bytes - std::exchange(charged_bytes_, bytes);
-  account_.descriptors += descriptors - std::exchange(charged_descriptors_, descriptors);
+void Connection::update_charges() {
+  assert(!queue_.empty() || (queued_bytes_ == 0 && queued_descriptors_ == 0));
+  charged_bytes_.set(shut_down_ ? 0 : queued_bytes_ + (inbox_bytes_ > kLargestKeptFrame ? inbox_bytes_ : 0));
+  charged_descriptors_.set(unread_descriptors_ + queued_descriptors_ + inbox_.descriptors());
 }
 
 // The connection that is furthest behind goes. Its client keeps its holds, and can connect again.
 void Connection::enforce_byte_limit() {
   while (account_.bytes > account_.limits.queued_bytes) {
-    Connection& worst = **std::ranges::max_element(account_.connections, {}, &Connection::charged_bytes_);
+    Connection& worst = **std::ranges::max_element(
+        account_.connections, {}, [](const Connection* each) { return each->charged_bytes_.amount(); });
+    assert(worst.charged_bytes_.amount() > 0);
     const std::string reason = cat("user ", peer.uid, " has more than ", format_bytes(account_.limits.queued_bytes),
                                    " of unread replies and unfinished requests; read or finish them, or raise "
                                    "limits.queued_bytes in the daemon's config");
@@ -258,28 +257,28 @@ void Connection::enforce_byte_limit() {
     std::string frame;
     wire::append_frame(wire::Reply{.result = wire::failure_of(Code::out_of_memory, reason)}, frame);
     if (worst.queue_.empty()) wire::send_some(worst.socket_.get(), frame, {}, false);
-    worst.go_deaf();
+    worst.shut_down();
   }
 }
 
 void Connection::drain() {
-  go_deaf();
+  shut_down();
   serve(true);
   end();
 }
 
 // What has arrived can still be read after this, and nothing more can arrive.
-void Connection::go_deaf() {
-  deaf_ = true;
+void Connection::shut_down() {
+  shut_down_ = true;
   ::shutdown(socket_.get(), SHUT_RDWR);
-  settle();
+  update_charges();
   // For flush(), which drops the queue.
   watch_.await_writable();
 }
 
 void Connection::end() {
   if (std::exchange(ended_, true)) return;
-  go_deaf();
+  shut_down();
   if (std::exchange(mailbox_open_, false)) mailboxes_->remove(*this);
   if (mailbox_ != nullptr) std::exchange(mailbox_, nullptr)->reset();
   posted_.reset();
@@ -292,15 +291,15 @@ void Connection::end() {
   queue_.clear();
   queued_bytes_ = queued_descriptors_ = 0;
   forget_read_descriptors();
-  settle();
+  update_charges();
   owner_.on_ended(*this);
   // Closing the socket would not take back what is unread, and only the socket can tell when that is gone.
   readers_.remove(socket_.get());
-  if (unread_descriptors_ == 0 || !readers_.add(socket_.get(), [this] { on_reader(); })) owner_.on_spent(*this);
+  if (unread_descriptors_ == 0 || !readers_.add(socket_.get(), [this] { on_reader(); })) owner_.on_finished(*this);
 }
 
 bool Connection::congested() const {
-  return !deaf_ && (queued_bytes_ > kCongestedBytes || queued_descriptors_ > kCongestedDescriptors);
+  return !shut_down_ && (queued_bytes_ > kCongestedBytes || queued_descriptors_ > kCongestedDescriptors);
 }
 
 void forget_read_descriptors(Account& account) {

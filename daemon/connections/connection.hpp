@@ -3,10 +3,11 @@
 #include <tensord/error.hpp>
 
 #include <deque>
-#include <unordered_set>
 
 #include "broker/state/records.hpp"
 #include "daemon/connections/account.hpp"
+#include "daemon/connections/attachments.hpp"
+#include "daemon/connections/charge.hpp"
 #include "daemon/connections/mailbox_watch.hpp"
 #include "daemon/connections/reader_watch.hpp"
 #include "shared/mailbox.hpp"
@@ -14,7 +15,8 @@
 
 namespace tensord::daemon {
 
-// One request connection: frames in, frames out, and never a blocking call.
+// One connection of a client. It reads requests from the socket or the mailbox, hands them to its owner, and sends
+// replies. It never blocks, and what it must queue is charged to its user's account. For the loop's thread.
 class Connection {
  public:
   class Owner {
@@ -22,10 +24,11 @@ class Connection {
     // An Error from it ends the connection. It must not close a descriptor that it has not checked: those that it
     // leaves in the vector go to the user's Closer.
     virtual void on_request(Connection& connection, wire::Request request, std::vector<Fd>& descriptors) = 0;
-    // It has no more to say.
+    // No more requests will come.
     virtual void on_ended(Connection& connection) = 0;
-    // After that, no descriptor that it sent is left unread. Destroy it once the present callback has returned.
-    virtual void on_spent(Connection& connection) = 0;
+    // Follows on_ended(), once no descriptor that was sent is left unread. Destroy it once the present callback has
+    // returned.
+    virtual void on_finished(Connection& connection) = 0;
 
    protected:
     ~Owner() = default;
@@ -39,7 +42,7 @@ class Connection {
   void send(const wire::Reply& reply, std::vector<Fd> descriptors = {});
   // From now on its client can also post requests there, which must stay mapped until the connection has ended.
   void use_mailbox(shared::Mailbox& mailbox, MailboxWatch& watch);
-  // For that watch.
+  // For the MailboxWatch.
   [[nodiscard]] bool has_posted() const { return mailbox_->is_posted(); }
   void serve_mailbox();
   void close_mailbox();
@@ -55,9 +58,7 @@ class Connection {
 
   const broker::Peer peer;
   broker::ClientId client = 0;  // 0 until its Hello.
-  // The segments and control tables that it has been sent, and the retired segments that it has not been told of.
-  std::unordered_set<std::uint64_t> attached;
-  std::vector<std::uint64_t> retired;
+  Attachments attachments;
 
  private:
   struct Unsent {
@@ -73,10 +74,10 @@ class Connection {
   bool send_part(Unsent& frame);
   void flush();
   bool reader_keeps_up(std::size_t more);
-  void settle();
+  void update_charges();
   void enforce_byte_limit();
   void on_reader();
-  void go_deaf();
+  void shut_down();
   void end();
   [[nodiscard]] bool congested() const;
 
@@ -99,12 +100,11 @@ class Connection {
   // Sent since it was last seen to have read everything. Until then they count against the daemon's ulimit -n.
   std::size_t unread_descriptors_ = 0;
   std::size_t inbox_bytes_ = 0;
-  // Its share of the account.
-  std::uint64_t charged_bytes_ = 0;
-  std::uint64_t charged_descriptors_ = 0;
+  Charge charged_bytes_{account_.bytes};
+  Charge charged_descriptors_{account_.descriptors};
   bool awaits_reader_ = false;
   // Nobody reads its replies. Its requests are still handled, because a Fork may be among them.
-  bool deaf_ = false;
+  bool shut_down_ = false;
   bool ended_ = false;
 };
 

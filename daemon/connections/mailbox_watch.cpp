@@ -1,6 +1,7 @@
 #include "daemon/connections/mailbox_watch.hpp"
 
 #include <algorithm>
+#include <cassert>
 
 #include "daemon/connections/connection.hpp"
 
@@ -11,6 +12,11 @@ namespace {
 constexpr std::size_t kMostOpenMailboxes = 16;
 
 }  // namespace
+
+void MailboxWatch::add(Connection& connection) {
+  assert(is_polled_ && std::ranges::count(open_, &connection) == 0);
+  open_.push_back(&connection);
+}
 
 void MailboxWatch::remove(const Connection& connection) { std::erase(open_, &connection); }
 

@@ -11,10 +11,10 @@ class Connection;
 // The connections whose mailboxes are open: the last few to have opened theirs since the daemon slept.
 class MailboxWatch final : public Polled {
  public:
-  explicit MailboxWatch(Nanos spin) : is_polled_(spin != 0) {}
+  explicit MailboxWatch(bool is_polled) : is_polled_(is_polled) {}
 
   [[nodiscard]] bool is_polled() const { return is_polled_; }
-  void add(Connection& connection) { open_.push_back(&connection); }
+  void add(Connection& connection);
   // It may be called while a request is being served.
   void remove(const Connection& connection);
 

@@ -10,7 +10,8 @@ namespace tensord::daemon {
 bool all_read(int socket);
 
 // Calls back whenever the other end of a socket has read something. A Watch cannot tell: to it, a socket with a few
-// unread bytes is writable all along.
+// unread bytes is writable all along. Asio cannot either, since each of its waits starts by looking at the present
+// state. So the edges come from an epoll instance of its own, which the loop watches.
 class ReaderWatch {
  public:
   explicit ReaderWatch(EventLoop& loop);

@@ -59,7 +59,7 @@ std::map<broker::LinkId, std::byte*> LinkStore::recover(const broker::ChannelSta
     memory[id] = mapping.data();
     for (const shared::Side side : {shared::Side::sender, shared::Side::receiver}) {
       const auto end = ends_.find(link.party(side).end);
-      if (end != ends_.end()) end->second.bells[id] = &shared::Link(mapping.data(), link.terms).wake_word(side);
+      if (end != ends_.end()) end->second.wake_words[id] = &shared::Link(mapping.data(), link.terms).wake_word(side);
     }
     links_[id] = {std::move(kept[0]),
                   std::move(mapping),
@@ -90,7 +90,7 @@ std::vector<Fd> LinkStore::open_link(broker::LinkId id, const broker::Link& link
   }
   const LinkEntry& entry = links_.at(id);
   const shared::Side side = link.side_of(end);
-  entry_of(end).bells[id] = &shared::Link(entry.mapping.data(), link.terms).wake_word(side);
+  entry_of(end).wake_words[id] = &shared::Link(entry.mapping.data(), link.terms).wake_word(side);
   std::vector<Fd> descriptors;
   descriptors.push_back(duplicate(entry.file));
   // The protocol has a socket for a closed link too.
@@ -105,8 +105,9 @@ void LinkStore::wake(broker::EndId end) {
   if (found == ends_.end()) return;
   // If the socket is full, the end has news to read already.
   wire::send_some(found->second.own.get(), "!", {}, false);
-  for (const auto& [link, bell] : found->second.bells) {
-    if ((shared::mark_woken(*bell, shared::kByFutex) & shared::kByFutex) != 0) shared::futex_wake_all(bell->word);
+  for (const auto& [link, wake_word] : found->second.wake_words) {
+    if ((shared::mark_woken(*wake_word, shared::kByFutex) & shared::kByFutex) != 0)
+      shared::futex_wake_all(wake_word->word);
   }
 }
 
@@ -130,7 +131,7 @@ void LinkStore::remove_link(broker::LinkId link) {
   if (node.empty()) return;
   forget(supervisor_, kOfClosedLink, link);
   for (const broker::EndId end : node.mapped().ends) {
-    if (const auto found = ends_.find(end); found != ends_.end()) found->second.bells.erase(link);
+    if (const auto found = ends_.find(end); found != ends_.end()) found->second.wake_words.erase(link);
   }
 }
 

@@ -35,7 +35,7 @@ class LinkStore {
   struct EndEntry {
     Fd own;
     Fd clients;
-    std::map<broker::LinkId, shared::WakeWord*> bells;
+    std::map<broker::LinkId, shared::WakeWord*> wake_words;  // By link: where the end may sleep.
   };
   struct LinkEntry {
     Fd file;

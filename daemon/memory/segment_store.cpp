@@ -1,6 +1,7 @@
 #include "daemon/memory/segment_store.hpp"
 
 #include <algorithm>
+#include <cassert>
 #include <thread>
 
 #include "base/at_exit.hpp"
@@ -28,7 +29,7 @@ struct SegmentStore::Job {
   Done done;
   Nanos since = monotonic_now();
   std::atomic<std::uint64_t> next_offset = 0;
-  std::atomic<unsigned> lanes = 1;
+  std::atomic<unsigned> workers = 1;  // Those that still commit chunks of it.
   std::atomic<bool> failed = false;
   std::optional<wire::Failure> failure;
 
@@ -48,6 +49,7 @@ SegmentStore::SegmentStore(EventLoop& loop, unsigned workers)
 
 void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size,
                        Done done) {
+  assert(!has(id));
   auto job = std::make_shared<Job>();
   job->id = id;
   job->suspect = {blame::Suspect::Kind::segment, pool, size};
@@ -65,11 +67,11 @@ void SegmentStore::create(const std::shared_ptr<Job>& job, memory::Provider& pro
     job->entry.segment = provider.create(job->id, job->entry.size);
   });
   if (!provider.takes_host_memory()) return finish(job);
-  const auto lanes =
+  const auto count =
       static_cast<unsigned>(std::min<std::uint64_t>(workers_, round_up(job->entry.size, kChunk) / kChunk));
-  job->lanes = lanes;
-  for (unsigned lane = 1; lane < lanes; ++lane) {
-    loop_.work([this, job, last = lane + 1 >= usable_cores()] { commit_next_chunk(job, last); });
+  job->workers = count;
+  for (unsigned worker = 1; worker < count; ++worker) {
+    loop_.work([this, job, last = worker + 1 >= usable_cores()] { commit_next_chunk(job, last); });
   }
   commit_next_chunk(job, false);
 }
@@ -85,7 +87,7 @@ void SegmentStore::commit_next_chunk(const std::shared_ptr<Job>& job, bool takes
 
   const std::uint64_t offset = job->next_offset.fetch_add(kChunk);
   if (job->failed || offset >= job->entry.size) {
-    if (--job->lanes == 0) finish(job);
+    if (--job->workers == 0) finish(job);
     return;
   }
   job->attempt([&] {

@@ -19,16 +19,18 @@ constexpr std::uint64_t kMostKills = 4;
 // The cause may be gone by then: another value under the name, or another program.
 constexpr Nanos kMinutesRemembered = 5;
 
-struct alignas(64) Desk {
+// What one thread is working on.
+struct alignas(64) ThreadSlot {
   Suspect suspect;
   std::uint64_t crashed;
 };
 
+// A suspect over which a daemon has died.
 struct Entry {
   Suspect suspect;
   std::uint64_t crashes;
   std::uint64_t kills;
-  std::uint64_t likeness;
+  std::uint64_t fingerprint;
   Nanos until;
 
   [[nodiscard]] bool is_refused() const { return crashes >= kMostCrashes || kills >= kMostKills; }
@@ -40,7 +42,7 @@ struct Page {
 
   std::uint64_t format;
   std::uint64_t crashed;
-  std::array<Desk, 16> desks;  // The loop's, and one for each worker.
+  std::array<ThreadSlot, 16> slots;  // The loop's, and one for each worker.
   std::array<Entry, 64> entries;
 };
 constexpr std::uint64_t kPageBytes = 8 * kKiB;
@@ -49,17 +51,17 @@ static_assert(sizeof(Page) <= kPageBytes);
 // Never unmapped, since a signal may come at any time.
 Page* page = nullptr;
 bool has_entries = false;
-thread_local Desk* own_desk = nullptr;
+thread_local ThreadSlot* own_slot = nullptr;
 std::array<struct sigaction, NSIG> earlier_actions;
 
-Desk& desk() {
+ThreadSlot& slot_of_this_thread() {
   static std::atomic<std::size_t> taken = 0;
-  if (own_desk == nullptr) own_desk = &page->desks.at(taken++);
-  return *own_desk;
+  if (own_slot == nullptr) own_slot = &page->slots.at(taken++);
+  return *own_slot;
 }
 
 void on_crash(int signal, siginfo_t* info, void* /*context*/) {
-  if (own_desk != nullptr) own_desk->crashed = 1;
+  if (own_slot != nullptr) own_slot->crashed = 1;
   page->crashed = 1;
   ::sigaction(signal, &earlier_actions[signal], nullptr);
   // A fault comes again by itself, and then shows its address.
@@ -96,7 +98,7 @@ std::string describe(const Suspect& suspect) {
   }
 }
 
-void accuse(const Suspect& suspect, bool crashed) {
+void count_death(const Suspect& suspect, bool crashed) {
   Entry* entry = find_entry(suspect);
   if (entry == nullptr) {
     entry = &*std::ranges::min_element(page->entries, {}, &Entry::until);
@@ -112,9 +114,10 @@ void accuse(const Suspect& suspect, bool crashed) {
 // Several threads may have crashed over the same.
 void judge_last_death() {
   const bool crashed = std::exchange(page->crashed, 0) != 0;
-  const auto desks = std::exchange(page->desks, {});
-  const auto guilty = std::ranges::find_if(desks, [&](const Desk& desk) { return !crashed || desk.crashed != 0; });
-  if (guilty != desks.end() && guilty->suspect.kind != Suspect::Kind::none) accuse(guilty->suspect, crashed);
+  const auto slots = std::exchange(page->slots, {});
+  const auto culprit =
+      std::ranges::find_if(slots, [&](const ThreadSlot& slot) { return !crashed || slot.crashed != 0; });
+  if (culprit != slots.end() && culprit->suspect.kind != Suspect::Kind::none) count_death(culprit->suspect, crashed);
 }
 
 // Returns whether any is left.
@@ -129,7 +132,7 @@ bool forget_old_entries() {
 }
 
 // The same for one user's requests that ask the same. It is 0 for those that name a hold or an end of their client.
-std::uint64_t likeness_of(std::uint32_t uid, wire::Call call) {
+std::uint64_t fingerprint_of(std::uint32_t uid, wire::Call call) {
   const auto generalise = [](auto& message) {
     if constexpr (requires { message.timeout; }) message.timeout = 0;
     if constexpr (requires { message.value.holds; }) message.value.holds.clear();
@@ -155,7 +158,7 @@ void start(Supervisor& supervisor) {
   if (page->format != Page::kFormat) *page = {Page::kFormat};
   judge_last_death();
   forget_old_entries();
-  desk();
+  slot_of_this_thread();
   catch_crashes();
 }
 
@@ -169,9 +172,9 @@ bool refuses(const Suspect& suspect, std::uint32_t uid, const wire::Call& call) 
   if (!has_entries) return false;
   const bool refused = refuses(suspect);
   if (suspect.kind != Suspect::Kind::request || std::ranges::none_of(page->entries, &Entry::is_refused)) return refused;
-  const std::uint64_t likeness = likeness_of(uid, call);
-  if (refused) find_entry(suspect)->likeness = likeness;
-  return refused || (likeness != 0 && std::ranges::count(page->entries, likeness, &Entry::likeness) != 0);
+  const std::uint64_t fingerprint = fingerprint_of(uid, call);
+  if (refused) find_entry(suspect)->fingerprint = fingerprint;
+  return refused || (fingerprint != 0 && std::ranges::count(page->entries, fingerprint, &Entry::fingerprint) != 0);
 }
 
 wire::Failure refusal(std::string_view what) {
@@ -181,14 +184,14 @@ wire::Failure refusal(std::string_view what) {
                               "daemon's log"));
 }
 
-Attempt::Attempt(const Suspect& suspect) : outer_(std::exchange(desk().suspect, suspect)) {
+Attempt::Attempt(const Suspect& suspect) : outer_(std::exchange(slot_of_this_thread().suspect, suspect)) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
 Attempt::~Attempt() {
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  const Suspect done = std::exchange(own_desk->suspect, outer_);
-  if (own_desk != page->desks.data() || !has_entries) return;
+  const Suspect done = std::exchange(own_slot->suspect, outer_);
+  if (own_slot != page->slots.data() || !has_entries) return;
   // Its crashes still count, since a call that waits is served more than once.
   if (Entry* entry = find_entry(done); entry != nullptr && !entry->is_refused()) entry->kills = 0;
 }

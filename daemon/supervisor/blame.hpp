@@ -16,12 +16,12 @@ struct Suspect {
   // The numbers are stored. Each comment gives the owner and the number.
   enum class Kind : std::uint64_t {
     none = 0,
-    greeting = 1,   // The user; the process, or a hash of the secret that resumes.
-    request = 2,    // The client; the request's id.
-    one_way = 3,    // The client; the kind of request. It came on a connection, and has no id.
-    notice = 4,     // The client; the number on its lifeline.
-    departure = 5,  // The client.
-    segment = 6,    // The pool; the size.
+    greeting = 1,               // The user; the process, or a hash of the secret that resumes.
+    request = 2,                // The client; the request's id.
+    one_way_on_connection = 3,  // The client; the kind of request, since it has no id.
+    one_way_on_lifeline = 4,    // The client; the request's number there.
+    departure = 5,              // The client.
+    segment = 6,                // The pool; the size.
   };
 
   Kind kind = Kind::none;

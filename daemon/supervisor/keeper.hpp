@@ -8,6 +8,9 @@
 // It speaks systemd's protocol, with two differences. The messages of sd_notify(3) come over an inherited socket, which
 // no other user can reach, and the value of LISTEN_FDNAMES is in an inherited file. A keeper outlives upgrades of its
 // daemon, so none of this can change.
+//
+// It waits with ppoll(2) and not with Asio. It has two descriptors to watch, and it forks and renumbers descriptors for
+// each daemon, which a reactor and its signal handlers would have to be told of.
 namespace tensord::daemon {
 
 // The number of the file with the names.

@@ -208,7 +208,7 @@ class Office final : daemon::Connection::Owner {
   }
 
   void on_ended(daemon::Connection& connection) override { caller_of(connection).ended = true; }
-  void on_spent(daemon::Connection& /*connection*/) override {}
+  void on_finished(daemon::Connection& /*connection*/) override {}
 
   // Nothing would wake the daemon for a request that was posted from here on.
   void sleep() {
@@ -241,7 +241,7 @@ class Office final : daemon::Connection::Owner {
   std::size_t texts_ = 0;
   daemon::EventLoop loop_{0};
   daemon::ReaderWatch readers_{loop_};
-  daemon::MailboxWatch mailboxes_{kMicrosecond};
+  daemon::MailboxWatch mailboxes_{true};
   daemon::Account account_;
   std::map<std::uint32_t, Caller> callers_;
 };

@@ -8,7 +8,7 @@
 namespace tensord::daemon {
 
 // What a daemon starts from: nothing, or what the one before it left.
-struct Inheritance {
+struct RecoveredState {
   RevisionMarks revisions;
   // None without a store, since nothing would outlive the daemon.
   std::optional<journal::Journal> journal;
@@ -21,6 +21,7 @@ struct Inheritance {
 //
 // Clients and records know a pool by its number, so each keeps the one it had, whatever the config's order. One that
 // the config no longer has stays, with no capacity and no rights, for what is still in it.
-Inheritance inherit(const Config& config, const std::string& identity, Supervisor& supervisor, RevisionMarks revisions);
+RecoveredState recover_state(const Config& config, const std::string& identity, Supervisor& supervisor,
+                             RevisionMarks revisions);
 
 }  // namespace tensord::daemon

@@ -1,4 +1,4 @@
-#include "daemon/restart/inheritance.hpp"
+#include "daemon/restart/recovered_state.hpp"
 
 #include <sys/mman.h>
 
@@ -58,9 +58,9 @@ std::vector<PoolSettings> arrange(const std::vector<PoolIdentity>& before, std::
 
 }  // namespace
 
-Inheritance inherit(const Config& config, const std::string& identity, Supervisor& supervisor,
-                    RevisionMarks revisions) {
-  Inheritance found{std::move(revisions)};
+RecoveredState recover_state(const Config& config, const std::string& identity, Supervisor& supervisor,
+                             RevisionMarks revisions) {
+  RecoveredState found{std::move(revisions)};
   std::vector<PoolIdentity> before;
   if (supervisor.has_store()) {
     found.journal.emplace(std::array{journal_file(supervisor, 0), journal_file(supervisor, 1)});

@@ -1,10 +1,8 @@
-// The daemon's figures in Prometheus's text format.
+#include "daemon/metrics/exposition.hpp"
 
+#include "base/fail.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
-#include "broker/metrics_snapshot.hpp"
-#include "daemon/common/log.hpp"
-#include "daemon/server.hpp"
 
 namespace tensord::daemon {
 namespace {
@@ -43,15 +41,15 @@ class Exposition {
   std::string heading_;
 };
 
-void add_totals(Exposition& out, const MetricsSnapshot& figures) {
-  out.single("clients", "Clients, with the one that asks.", figures.clients);
-  out.single("names", "Names in all pools.", figures.names);
-  out.single("tickets", "Tickets that can still be claimed.", figures.tickets);
-  out.single("waiting_calls", "Calls that wait for a name, for room or for other holders.", figures.waiting);
-  out.single("requests_total", "Requests served.", figures.requests);
-  out.single("names_expired_total", "Names removed at the end of their ttl.", figures.names_expired);
-  out.single("descriptors", "Descriptors kept for segments, clients and channels.", figures.descriptors);
-  out.single("descriptors_limit", "The budget for those.", figures.descriptor_budget);
+void add_totals(Exposition& out, const MetricsSnapshot& snapshot) {
+  out.single("clients", "Clients, with the one that asks.", snapshot.clients);
+  out.single("names", "Names in all pools.", snapshot.names);
+  out.single("tickets", "Tickets that can still be claimed.", snapshot.tickets);
+  out.single("waiting_calls", "Calls that wait for a name, for room or for other holders.", snapshot.waiting);
+  out.single("requests_total", "Requests served.", snapshot.requests);
+  out.single("names_expired_total", "Names removed at the end of their ttl.", snapshot.names_expired);
+  out.single("descriptors", "Descriptors kept for segments, clients and channels.", snapshot.descriptors);
+  out.single("descriptors_limit", "The budget for those.", snapshot.descriptor_budget);
 }
 
 void add_pools(Exposition& out, const std::vector<MetricsSnapshot::Pool>& pools) {
@@ -85,7 +83,7 @@ void add_pools(Exposition& out, const std::vector<MetricsSnapshot::Pool>& pools)
 }
 
 void add_users(Exposition& out, const std::vector<MetricsSnapshot::User>& users,
-               const std::map<broker::Uid, Account>& accounts) {
+               const std::map<broker::Uid, DaemonMetrics::User>& accounts) {
   struct Row {
     std::string labels;
     std::uint64_t usage;
@@ -99,17 +97,17 @@ void add_users(Exposition& out, const std::vector<MetricsSnapshot::User>& users,
           {cat(label("uid", cat(user.uid)), ",", label("limit", key)), usage, exempt ? std::nullopt : limit});
     };
     const auto found = accounts.find(user.uid);
-    const Account* account = found == accounts.end() ? nullptr : &found->second;
+    const DaemonMetrics::User account = found == accounts.end() ? DaemonMetrics::User() : found->second;
     const broker::UserLimits& limits = user.limits;
-    add("connections", account != nullptr ? account->connections.size() : 0, limits.connections, user.trusted);
+    add("connections", account.connections, limits.connections, user.trusted);
     add("descriptors", user.descriptors, limits.descriptors, user.trusted);
-    add("unread_descriptors", account != nullptr ? account->descriptors : 0, limits.unread_descriptors, user.trusted);
+    add("unread_descriptors", account.unread_descriptors, limits.unread_descriptors, user.trusted);
     add("names", user.usage.names, limits.names);
     add("tickets", user.usage.tickets, limits.tickets);
     add("holds", user.usage.holds, limits.holds);
     add("waits", user.waits, limits.waits);
     add("stored_bytes", user.stored_bytes, limits.stored_bytes);
-    add("queued_bytes", account != nullptr ? account->bytes : 0, limits.queued_bytes);
+    add("queued_bytes", account.queued_bytes, limits.queued_bytes);
   }
   out.family("user_usage", "What a user has, by the key in the config's [limits].");
   for (const Row& row : rows) out.sample(row.labels, row.usage);
@@ -137,42 +135,23 @@ void add_channels(Exposition& out, const wire::Channels& channels) {
 
 }  // namespace
 
-void Server::serve_metrics() {
-  if (!config_.metrics) return;
-  try {
-    // HTTP has no user, so it shows what root sees.
-    metrics_endpoint_.emplace(loop_, *config_.metrics, [this] { return metrics({}); });
-    log::info("metrics are at ", metrics_endpoint_->url());
-  } catch (const Error& error) {
-    // A port that someone took during a restart must not cost the daemon's contents.
-    log::at(log::Level::error, error.what(), "; going on without");
-  }
-}
-
-std::string Server::metrics(const broker::Peer& asker) {
-  const Nanos now = monotonic_now();
-  const MetricsSnapshot figures = broker_.metrics(asker, now);
-  carry_out();
-  for (const MetricsSnapshot::User& user : figures.users) {
-    if (const auto found = accounts_.find(user.uid); found != accounts_.end()) forget_read_descriptors(found->second);
-  }
-
+std::string render_metrics(const MetricsSnapshot& snapshot, const DaemonMetrics& daemon) {
   Exposition out;
   out.family("build_info", "The daemon's release.");
   out.sample(label("version", release_version()), 1);
-  out.single("uptime_seconds", "Since this process started to serve.", (now - started_) / kSecond);
+  out.single("uptime_seconds", "Since this process started to serve.", daemon.uptime / kSecond);
   out.single("survives_restart", "1 if systemd or the keeper keeps the contents for a next daemon.",
-             supervisor_.has_store() ? 1 : 0);
+             daemon.survives_restart ? 1 : 0);
   out.single("config_reload_failed", "1 if the last reload was refused, so that the file is not what is in force.",
-             reload_failed_ ? 1 : 0);
-  if (const std::optional<std::uint64_t> headroom = segments_.headroom()) {
+             daemon.reload_failed ? 1 : 0);
+  if (daemon.memory_headroom) {
     out.single("memory_headroom_bytes", "The host memory that the machine and the daemon's cgroups leave for pools.",
-               *headroom);
+               *daemon.memory_headroom);
   }
-  add_totals(out, figures);
-  add_pools(out, figures.pools);
-  add_users(out, figures.users, accounts_);
-  add_channels(out, figures.channels);
+  add_totals(out, snapshot);
+  add_pools(out, snapshot.pools);
+  add_users(out, snapshot.users, daemon.users);
+  add_channels(out, snapshot.channels);
   return out.take();
 }
 

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "broker/broker.hpp"
+#include "daemon/connections/connection_table.hpp"
+#include "daemon/memory/link_store.hpp"
+#include "daemon/memory/pool.hpp"
+#include "daemon/memory/segment_store.hpp"
+
+namespace tensord::daemon {
+
+// Makes real what a record says: it has segments made and freed, closes what ends and links have left behind, and takes
+// descriptors that have ended out of the store. A record must be in the journal first. For the loop's thread.
+class Provisioner {
+ public:
+  // A segment that is ready, or has failed, is an event of the broker's. `carry_out` follows it.
+  Provisioner(broker::Broker& broker, const Supervisor& supervisor, const std::vector<Pool>& pools,
+              SegmentStore& segments, LinkStore& links, ConnectionTable& connections, Task carry_out);
+
+  void act_on(const broker::Record& record);
+
+ private:
+  void on_segment(broker::SegmentId id, std::optional<wire::Failure> failure);
+
+  broker::Broker& broker_;
+  const Supervisor& supervisor_;
+  const std::vector<Pool>& pools_;
+  SegmentStore& segments_;
+  LinkStore& links_;
+  ConnectionTable& connections_;
+  Task carry_out_;
+};
+
+}  // namespace tensord::daemon

@@ -1,0 +1,75 @@
+#include "daemon/connections/connection_table.hpp"
+
+#include <cassert>
+
+#include "daemon/connections/peer.hpp"
+
+namespace tensord::daemon {
+
+ConnectionTable::ConnectionTable(EventLoop& loop, const broker::Broker& broker, Connection::Owner& owner, bool polls)
+    : loop_(loop), broker_(broker), owner_(owner), readers_(loop), mailboxes_(polls) {}
+
+void ConnectionTable::admit(Fd socket) {
+  broker::Peer peer = peer_of_socket(socket.get());
+  Connection& connection = add(std::move(socket), std::move(peer));
+  const Account& account = account_of(connection.peer);
+  try {
+    broker_.require_room_for_connection(connection.peer, account.connections.size() - 1, connections_.size() - 1);
+  } catch (const Error& error) {
+    connection.refuse(error);
+  }
+}
+
+Connection& ConnectionTable::add(Fd socket, broker::Peer peer) {
+  Account& account = account_of(peer);
+  auto connection = std::make_unique<Connection>(loop_, readers_, account, std::move(socket), std::move(peer), owner_);
+  const Connection* key = connection.get();
+  return *connections_.emplace(key, std::move(connection)).first->second;
+}
+
+void ConnectionTable::remove_later(Connection& connection) {
+  assert(connection.client == 0);
+  loop_.post([this, key = &connection, uid = connection.peer.uid] {
+    connections_.erase(key);
+    if (const Account& account = accounts_.at(uid); account.connections.empty() && account.closer.backlog() == 0)
+      accounts_.erase(uid);
+  });
+}
+
+void ConnectionTable::bind(Connection& connection, broker::ClientId client, shared::Mailbox& mailbox) {
+  assert(connection.client == 0 && !by_client_.contains(client));
+  connection.client = client;
+  by_client_[client] = &connection;
+  connection.use_mailbox(mailbox, mailboxes_);
+  const broker::State& state = broker_.state();
+  for (const broker::Hold& hold : state.clients.at(client).holds) {
+    if (hold.live()) connection.attachments.assume_mapped(state.buffers.at(hold.part.buffer).place.segment);
+  }
+}
+
+void ConnectionTable::unbind(Connection& connection) {
+  assert(of(connection.client) == &connection);
+  by_client_.erase(std::exchange(connection.client, 0));
+  connection.attachments = {};
+}
+
+Account& ConnectionTable::account_of(const broker::Peer& peer) {
+  const auto [entry, is_new] = accounts_.try_emplace(peer.uid);
+  if (is_new) entry->second.limits = broker_.limits_of(peer);
+  return entry->second;
+}
+
+Account* ConnectionTable::find_account(broker::Uid uid) {
+  const auto found = accounts_.find(uid);
+  return found == accounts_.end() ? nullptr : &found->second;
+}
+
+void ConnectionTable::update_limits() {
+  for (auto& [uid, account] : accounts_) account.limits = broker_.limits_of({.uid = uid});
+}
+
+void ConnectionTable::announce_retirement(broker::SegmentId segment) {
+  for (const auto& [client, connection] : by_client_) connection->attachments.retire(segment);
+}
+
+}  // namespace tensord::daemon
