@@ -46,7 +46,7 @@ if(NOT TENSORD_SANITIZE)
       "-DINCLUDES=$<TARGET_PROPERTY:tensord_broker,INCLUDE_DIRECTORIES>"
       -P ${CMAKE_CURRENT_SOURCE_DIR}/wire/incomplete_request.cmake)
 endif()
-tensord_test(daemon test_support)
+tensord_test(daemon test_support tensord_io)
 tensord_test(client tensord::client test_support tensord_system_memory nlohmann_json::nlohmann_json)
 # For the DLPack structs, which users bring themselves.
 target_include_directories(client_test PRIVATE ${PROJECT_SOURCE_DIR}/client/src)

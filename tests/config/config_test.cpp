@@ -75,8 +75,11 @@ TEST(Config, MetricsAreOffOrAtAnAddressThatIsWrittenOut) {
   const auto address = [](std::string_view text) { return to_string(read(cat("metrics = ", text)).metrics.value()); };
   for (const char* text : {"9464", "'localhost:9464'", "'127.0.0.1:9464'"}) EXPECT_EQ(address(text), "127.0.0.1:9464");
   EXPECT_EQ(address("'[::1]:80'"), "[::1]:80");
-  for (const char* text : {"65536", "-1", "''", "':9464'", "'0:9464'", "'127.0.0.1'", "'a.example:80'", "'::1:80'",
-                           "'http://127.0.0.1:80'"}) {
+  EXPECT_EQ(address("'127.1:080'"), "127.0.0.1:80");
+  EXPECT_EQ(address("'[0:0::1%1]:80'"), "[::1%1]:80");
+  for (const char* text :
+       {"65536", "-1", "''", "':9464'", "'0:9464'", "'127.0.0.1'", "'a.example:80'", "'::1:80'",
+        "'http://127.0.0.1:80'", "'[]:80'", "'[127.0.0.1]:80'", "'[fe80::1%no-such-interface]:80'"}) {
     EXPECT_ERROR(invalid_argument, "is not an IP address and a port", address(text));
   }
 }

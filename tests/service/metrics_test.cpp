@@ -61,6 +61,13 @@ TEST_F(Metrics, OtherRequestsAreRefusedAndSilentOnesShutNobodyOut) {
   EXPECT_TRUE(contains(fetch(kRequest), "\ntensord_clients 0\n"));
 }
 
+TEST_F(Metrics, RequestsThatAreTypedByHandAreServedToo) {
+  for (const char* request :
+       {"GET /metrics\n\n", "GET /metrics HTTP/1.1\nno header\n\n", "GET /metrics HTTP/2\r\n\r\n"})
+    EXPECT_TRUE(fetch(request).starts_with("HTTP/1.1 200 OK\r\n")) << request;
+  EXPECT_TRUE(fetch("hello\n\n").starts_with("HTTP/1.1 405"));
+}
+
 TEST_F(Metrics, APortThatIsTakenCostsOnlyTheEndpoint) {
   const Daemon second(cat("metrics = ", port()));
   EXPECT_TRUE(contains(second.log(), cat("cannot serve metrics on 127.0.0.1:", port())));
