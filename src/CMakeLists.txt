@@ -22,7 +22,8 @@ add_library(tensord_dma_buf STATIC memory/dma/dma_buf.cpp)
 target_link_libraries(tensord_dma_buf PUBLIC tensord_base)
 add_library(tensord_mappers STATIC memory/mappers.cpp memory/shm/shm_mapper.cpp memory/dma/dma_mapper.cpp)
 target_link_libraries(tensord_mappers PUBLIC tensord_tensor tensord_dma_buf tensord_cuda_mapper)
-add_library(tensord_providers STATIC memory/shm/shm_provider.cpp memory/dma/dma_provider.cpp)
+add_library(tensord_providers STATIC
+  memory/providers.cpp memory/shm/shm_provider.cpp memory/dma/dma_provider.cpp memory/cuda/cuda_pools.cpp)
 target_link_libraries(tensord_providers PUBLIC tensord_tensor tensord_dma_buf tensord_cuda_provider PRIVATE Boost::headers)
 
 # The lite runtime has no global registry of messages, so it cannot clash with another protobuf in the same process.

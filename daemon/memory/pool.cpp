@@ -1,14 +1,12 @@
 #include "daemon/memory/pool.hpp"
 
 #include <algorithm>
-#include <cctype>
 
 #include "base/fail.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
-#include "daemon/memory/gpu_pools.hpp"
-#include "memory/cuda/cuda_provider.hpp"
-#include "memory/dma/dma_provider.hpp"
+#include "daemon/memory/device_pools.hpp"
+#include "memory/providers.hpp"
 #include "memory/shm/shm_provider.hpp"
 #include "shared/ledger.hpp"
 
@@ -28,25 +26,14 @@ class NoProvider final : public memory::Provider {
 
 std::unique_ptr<memory::Provider> provider_for(const PoolSettings& settings, const std::string& identity) {
   if (settings.pool.removed && settings.pool.memory != Memory::shm) return std::make_unique<NoProvider>();
+  // The random part keeps other users from taking the names first.
+  const std::string prefix =
+      settings.backing == Backing::posix ? cat(posix_prefix(identity), random_token().substr(0, 12), "-") : "";
   try {
-    if (settings.pool.memory == Memory::dma) return memory::dma_provider(settings.heap);
-    if (settings.pool.memory == Memory::cuda)
-      return memory::cuda_provider(memory::cuda::find_gpu(settings.pool.device));
-    // The random part keeps other users from taking the names first.
-    const bool posix = settings.backing == Backing::posix;
-    return memory::shm_provider(settings.huge_pages,
-                                posix ? cat(posix_prefix(identity), random_token().substr(0, 12), "-") : "");
+    return memory::pool_kind(settings.pool.memory)
+        .provider({settings.huge_pages, prefix, settings.heap, settings.pool.device});
   } catch (const Error& error) {
     fail(error.code(), "pool ", quote(settings.pool.name), ": ", error.what());
-  }
-}
-
-void add_dma_pools(std::vector<PoolSettings>& pools) {
-  for (const std::string& heap : memory::working_dma_heaps()) {
-    std::string name = "dma-" + heap;
-    std::ranges::replace_if(
-        name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; }, '-');
-    pools.push_back({.pool = {.name = name, .memory = Memory::dma, .capacity = pools[0].pool.capacity}, .heap = heap});
   }
 }
 
@@ -54,12 +41,9 @@ void add_dma_pools(std::vector<PoolSettings>& pools) {
 
 std::vector<PoolSettings> all_pools(const Config& config) {
   std::vector<PoolSettings> pools = config.pools;
-  if (config.add_device_pools) {
-    add_dma_pools(pools);
-    add_gpu_pools(pools);
-  }
+  if (config.add_device_pools) add_device_pools(pools);
   pools.resize(std::min<std::size_t>(pools.size(), shared::kMaxPools));
-  place_on_gpus(pools);
+  place_on_devices(pools);
   return pools;
 }
 

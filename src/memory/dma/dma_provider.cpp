@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -103,7 +104,31 @@ std::vector<std::string> heaps_best_first() {
   return heaps;
 }
 
+class DmaPools final : public PoolKind {
+ public:
+  [[nodiscard]] Memory memory() const override { return Memory::dma; }
+  [[nodiscard]] std::unique_ptr<Provider> provider(const PoolOptions& options) const override {
+    return dma_provider(options.heap);
+  }
+
+  [[nodiscard]] Survey survey() const override {
+    Survey survey;
+    for (const std::string& heap : working_dma_heaps()) {
+      std::string name = "dma-" + heap;
+      std::ranges::replace_if(
+          name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_'; }, '-');
+      survey.working.push_back({name, {.heap = heap}});
+    }
+    return survey;
+  }
+};
+
 }  // namespace
+
+const PoolKind& dma_pools() {
+  static constexpr DmaPools kKind;
+  return kKind;
+}
 
 std::vector<std::string> working_dma_heaps() {
   std::vector<std::string> working;

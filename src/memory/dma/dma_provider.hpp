@@ -6,6 +6,8 @@
 
 namespace tensord::memory {
 
+const PoolKind& dma_pools();
+
 // Besides these two, a heap is the name of a device in /dev/dma_heap.
 inline constexpr std::string_view kUdmabuf = "udmabuf";
 // For a pool that holds only imported buffers.
