@@ -51,7 +51,7 @@ nav:
       - docs/guides/channels.md
       - docs/guides/passing.md
       - docs/guides/writing.md
-      - docs/models.md
+      - docs/guides/models.md
       - docs/guides/cpp.md
       - docs/guides/cuda.md
       - docs/guides/dma-buf.md
@@ -80,5 +80,6 @@ nav:
       - docs/internals/channels.md
       - docs/internals/recovery.md
       - docs/internals/source.md
+      - docs/internals/walkthrough.md
       - docs/internals/testing.md
       - CONTRIBUTING.md
