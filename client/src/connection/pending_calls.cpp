@@ -1,14 +1,8 @@
 #include "connection/pending_calls.hpp"
 
+#include "wire/request_traits.hpp"
+
 namespace tensord::detail {
-namespace {
-
-bool shares_buffers(const wire::Call& call) {
-  return std::holds_alternative<wire::Put>(call) || std::holds_alternative<wire::Share>(call) ||
-         std::holds_alternative<wire::SetGradient>(call) || std::holds_alternative<wire::Freeze>(call);
-}
-
-}  // namespace
 
 PendingCall& PendingCalls::add(wire::Call call, std::size_t descriptors) {
   const std::uint64_t id = next_id();
