@@ -375,5 +375,6 @@ CASES = {
     "scripted": Case(lambda: script(mixed())),
     "traced": Case(lambda: trace(mixed(), torch.zeros(3, WIDTH))),
     "fx": Case(lambda: torch.fx.symbolic_trace(mixed())),
-    "compiled": Case(lambda: torch.compile(mixed(), backend="aot_eager")),
+    # The other backends run autograd, which torch would then refuse in the processes that later tests fork.
+    "compiled": Case(lambda: torch.compile(mixed(), backend="eager")),
 }

@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 
@@ -126,7 +127,12 @@ Outcome run(const std::vector<std::string>& command, const std::vector<std::stri
 }
 
 std::size_t open_descriptors(pid_t pid) {
-  return std::distance(std::filesystem::directory_iterator(cat("/proc/", pid, "/fd")), {});
+  // A daemon's worker has the revision marks open for a moment after the first put, to flush them.
+  const auto counts = [](const std::filesystem::directory_entry& entry) {
+    std::error_code closed;
+    return !std::filesystem::read_symlink(entry, closed).native().ends_with("revisions") && !closed;
+  };
+  return std::count_if(std::filesystem::directory_iterator(cat("/proc/", pid, "/fd")), {}, counts);
 }
 
 std::uint64_t proc_bytes(pid_t pid, const std::string& file, const std::string& field) {

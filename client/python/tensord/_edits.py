@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tensord._places import filled, places_of, runs_code_on_load
-from tensord._torch_memory import address_of, extent_of, is_plain, same_bits
+from tensord._torch_memory import address_of, extent_of, has_copied_pages, is_plain, same_bits
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -33,9 +33,10 @@ class Edits:
         for place, tensor in filled(places_of(module)):
             if not isinstance(tensor, nn.Parameter) or (key := keys.pop(extent_of(tensor), None)) is None:
                 continue
-            if has_code and self._differs(tensor, address_of(tensor), key, may_be_rounded=False):
+            is_changed = has_code and self._differs(tensor, address_of(tensor), key, may_be_rounded=False)
+            if is_changed or (has_code and has_copied_pages(tensor)):
                 self.written[place.key] = tensor.nbytes
-            else:
+            if not is_changed:
                 self._sources[place.key] = address_of(tensor), key
 
     def find(self, module: nn.Module, adapted: Collection[int]) -> list[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import mmap
+import os
 import types
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -43,6 +45,21 @@ def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
     if not is_plain(tensor) or tensor.is_meta:
         return None
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def has_copied_pages(tensor: torch.Tensor) -> bool:
+    """Whether a write has given this process its own copy of part of a mapped tensor, even a write of the same values."""
+    if not tensor.is_cpu:
+        return False
+    first, last = (address // mmap.PAGESIZE for address in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1))
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as table:
+            pages = np.frombuffer(os.pread(table.fileno(), 8 * (last - first + 1), 8 * first), dtype=np.uint64)
+    except OSError:
+        # A sandbox may not have it.
+        return False
+    # The highest bits are: present, swapped, and a file's page.
+    return bool(((pages >> np.uint64(61)) == 0b100).any())
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

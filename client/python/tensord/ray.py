@@ -11,8 +11,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensord._errors import AlreadyExists, Error, InvalidArgument, NotFound, Timeout, Unavailable
+from tensord._parcel import Manifest  # Pickle imports it by this name, when the installation may be out of sight.
 from tensord._pickling import process_client
-from tensord._serialized import Manifest, packed
+from tensord._serialized import packed
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
