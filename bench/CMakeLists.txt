@@ -1,5 +1,4 @@
 find_package(benchmark REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 add_library(bench_checkpoint STATIC checkpoint.cpp)
 target_link_libraries(bench_checkpoint PUBLIC tensord::client test_support)

@@ -1,6 +1,3 @@
-find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(tensorctl ${sources})
 target_include_directories(tensorctl PRIVATE ${PROJECT_SOURCE_DIR})

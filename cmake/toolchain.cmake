@@ -22,6 +22,10 @@ add_compile_options(-Wall -Wextra -Wshadow -ffunction-sections -fdata-sections -
 # Option structs are filled with designated initializers that name only what differs from the default.
 add_compile_options(-Wno-missing-field-initializers)
 add_link_options(-Wl,--gc-sections -Wl,--as-needed)
+# Not libgcc too: two copies of the unwinder cannot pass an exception from the library to a program.
+if(TENSORD_PORTABLE)
+  add_link_options(-static-libstdc++)
+endif()
 if(TENSORD_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -1,8 +1,3 @@
-find_package(spdlog REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
-
 # The one translation unit that sees Asio and Beast. They are slow to compile, and it seldom changes.
 tensord_library(io tensord_base)
 target_include_directories(tensord_io PUBLIC ${PROJECT_SOURCE_DIR})
@@ -15,8 +10,8 @@ list(FILTER sources EXCLUDE REGEX "^(config|io)/")
 # The tests link these into a daemon with faults too.
 add_library(tensord_daemon_objects OBJECT ${sources})
 target_link_libraries(tensord_daemon_objects PUBLIC
-  tensord_journal tensord_providers tensord_system_memory tensord_config tensord_io Boost::headers spdlog::spdlog
-  CLI11::CLI11 PkgConfig::systemd)
+  tensord_journal tensord_providers tensord_system_memory tensord_config tensord_io Boost::headers CLI11::CLI11
+  $<IF:$<BOOL:${TENSORD_PORTABLE}>,spdlog::spdlog_header_only,spdlog::spdlog>)
 add_executable(tensord_daemon)
 target_link_libraries(tensord_daemon PRIVATE tensord_daemon_objects)
 set_target_properties(tensord_daemon PROPERTIES OUTPUT_NAME tensord)

@@ -55,6 +55,9 @@ void describe(const Config& config) {
   std::cout << "the configuration is valid\n";
 }
 
+// Without that variable the driver would show the daemon another instance than its client's, or none.
+bool names_mig_instance(const char* visible) { return visible != nullptr && std::string_view(visible).starts_with("MIG-"); }
+
 // The process that a client started ends as soon as the socket listens, which tells the client so.
 void detach() {
   const pid_t child = ::fork();
@@ -69,9 +72,9 @@ int run(const Arguments& arguments, char** command) {
   Supervisor supervisor(!arguments.on_demand && !arguments.check_config);
   const bool detaches = arguments.on_demand && supervisor.keeper() == nullptr;
   // Whatever the client had open must not stay open as long as the daemon runs.
-  if (detaches) ::closefrom(STDERR_FILENO + 1);
+  if (detaches) close_all_but_standard_streams();
   // Nor must its choice of GPUs bind the clients that come later.
-  if (detaches) ::unsetenv("CUDA_VISIBLE_DEVICES");
+  if (detaches && !names_mig_instance(std::getenv("CUDA_VISIBLE_DEVICES"))) ::unsetenv("CUDA_VISIBLE_DEVICES");
   ConfigFile config_file(arguments.config, supervisor);
   std::string problem;
   const Config config = config_file.read_or_inherit(problem);

@@ -9,11 +9,8 @@ target_include_directories(tensord_tensor PUBLIC tensor/include)
 add_library(tensord_system_memory STATIC memory/system_memory.cpp)
 target_link_libraries(tensord_system_memory PUBLIC tensord_base)
 
-find_package(nlohmann_json 3.10 REQUIRED)
 tensord_library(formats tensord_tensor)
 target_link_libraries(tensord_formats PRIVATE nlohmann_json::nlohmann_json)
-
-find_package(Protobuf REQUIRED)
 
 tensord_library(shared tensord_tensor)
 
@@ -24,7 +21,7 @@ add_library(tensord_mappers STATIC memory/mappers.cpp memory/shm/shm_mapper.cpp 
 target_link_libraries(tensord_mappers PUBLIC tensord_tensor tensord_dma_buf tensord_cuda_mapper)
 add_library(tensord_providers STATIC
   memory/providers.cpp memory/shm/shm_provider.cpp memory/dma/dma_provider.cpp memory/cuda/cuda_pools.cpp)
-target_link_libraries(tensord_providers PUBLIC tensord_tensor tensord_dma_buf tensord_cuda_provider PRIVATE Boost::headers)
+target_link_libraries(tensord_providers PUBLIC tensord_tensor tensord_dma_buf tensord_cuda_provider PRIVATE Boost::headers rt)
 
 # The lite runtime has no global registry of messages, so it cannot clash with another protobuf in the same process.
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/proto)

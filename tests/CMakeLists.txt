@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-find_package(nlohmann_json REQUIRED)
 include(GoogleTest)
 
 # tensord_test(FOLDER [DEPENDENCY...]): the program FOLDER_test, made of all sources below FOLDER/.
@@ -72,6 +70,7 @@ endif()
 
 if(TARGET tensord_cuda_header)
   add_subdirectory(cuda_double)
+  tensord_test(cuda_api tensord_base tensord_cuda_header)
   tensord_test(cuda tensord::client test_support tensord_cuda_header)
   add_dependencies(cuda_test tensorctl)
   target_include_directories(cuda_test PRIVATE ${PROJECT_SOURCE_DIR}/client/src)

@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <systemd/sd-daemon.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -10,6 +9,7 @@
 
 #include "base/fail.hpp"
 #include "daemon/supervisor/keeper.hpp"
+#include "daemon/supervisor/systemd_protocol.hpp"
 #include "wire/socket.hpp"
 
 // NOLINTBEGIN(concurrency-mt-unsafe): the environment is used before there are threads.
@@ -51,12 +51,13 @@ bool fetch_names_from_keeper() {
   return true;
 }
 
-// Returns an errno, or 0.
-int notify_systemd(const std::string& message, int descriptor) {
-  int result = -EINTR;
-  while (result == -EINTR)
-    result = ::sd_pid_notify_with_fds(0, 0, message.c_str(), &descriptor, descriptor < 0 ? 0 : 1);
-  return result < 0 ? -result : 0;
+bool is_listening_unix_socket(const Fd& descriptor) {
+  const auto option = [&](int name) {
+    int value = 0;
+    socklen_t size = sizeof value;
+    return ::getsockopt(descriptor.get(), SOL_SOCKET, name, &value, &size) == 0 ? value : 0;
+  };
+  return option(SO_DOMAIN) == AF_UNIX && option(SO_TYPE) == SOCK_STREAM && option(SO_ACCEPTCONN) != 0;
 }
 
 }  // namespace
@@ -68,28 +69,20 @@ Supervisor::Supervisor(bool trust_systemd) {
   }
 
   Fd to_keeper;
-  char** names = nullptr;
-  const int count = ::sd_listen_fds_with_names(1, &names);
-  if (count < 0) fail_system("cannot take the descriptors that LISTEN_FDS announces", -count);
-  for (int index = 0; index < count; ++index) {
-    Fd descriptor(SD_LISTEN_FDS_START + index);
-    const std::string name = names[index];
-    std::free(names[index]);  // NOLINT(*-no-malloc)
+  for (auto& [name, descriptor] : systemd::take_descriptors()) {
     if (kept && name == kKeeperChannel) {
       to_keeper = std::move(descriptor);
-    } else if (!listener_ && name != name_of(Kept::replacement, 0) &&
-               ::sd_is_socket(descriptor.get(), AF_UNIX, SOCK_STREAM, 1) > 0) {
+    } else if (!listener_ && name != name_of(Kept::replacement, 0) && is_listening_unix_socket(descriptor)) {
       // Socket activation names it after its unit.
       listener_ = std::move(descriptor);
     } else if (!kept || name != kKeeperOwn) {
       inherited_[name] = std::move(descriptor);
     }
   }
-  std::free(static_cast<void*>(names));  // NOLINT(*-no-malloc)
 
   if (std::getenv("NOTIFY_SOCKET") != nullptr) capacity_ = std::min(number_in("FDSTORE"), kMostInSystemd);
   if (to_keeper) connect_to_keeper(std::move(to_keeper));
-  if (std::uint64_t timeout = 0; ::sd_watchdog_enabled(0, &timeout) > 0) heartbeat_ = timeout * kMicrosecond / 3;
+  if (const Nanos timeout = systemd::watchdog_timeout()) heartbeat_ = timeout / 3;
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
@@ -111,7 +104,7 @@ std::map<std::uint64_t, Fd> Supervisor::take_all(Kept kind) {
 void Supervisor::keep(Kept kind, std::uint64_t id, int descriptor) const {
   if (keeper_) return keeper_->keep(name_of(kind, id), descriptor);
   if (!has_store()) return;
-  if (const int error = notify_systemd(store_message(name_of(kind, id)), descriptor))
+  if (const int error = systemd::notify(store_message(name_of(kind, id)), descriptor))
     fail_system("cannot hand a descriptor to systemd", error);
 }
 
@@ -123,12 +116,12 @@ void Supervisor::forget_the_rest() {
 
 void Supervisor::remove(const std::string& name) const {
   if (keeper_) return keeper_->forget(name);
-  if (has_store()) notify_systemd(removal_message(name), -1);
+  if (has_store()) systemd::notify(removal_message(name));
 }
 
 void Supervisor::tell(const std::string& message) const {
   if (keeper_) return keeper_->tell(message);
-  notify_systemd(message, -1);
+  systemd::notify(message);
 }
 
 void Supervisor::connect_to_keeper(Fd socket) {

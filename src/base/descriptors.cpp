@@ -4,6 +4,9 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include <filesystem>
+#include <vector>
+
 #include "base/fail.hpp"
 
 namespace tensord {
@@ -23,6 +26,16 @@ Fd new_eventfd() {
 void open_standard_streams(int flags) {
   for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; ++stream) {
     if (::fcntl(stream, F_GETFD) < 0 && ::open("/dev/null", flags) != stream) fail_errno("cannot open /dev/null");
+  }
+}
+
+void close_all_but_standard_streams() {
+  std::vector<int> open;
+  std::error_code without_proc;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", without_proc))
+    open.push_back(std::stoi(entry.path().filename()));
+  for (const int descriptor : open) {
+    if (descriptor > STDERR_FILENO) ::close(descriptor);
   }
 }
 

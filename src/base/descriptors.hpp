@@ -12,4 +12,7 @@ Fd new_eventfd();
 // the program's output written into it.
 void open_standard_streams(int flags);
 
+// glibc 2.28 has no closefrom(). Call it before there are threads.
+void close_all_but_standard_streams();
+
 }  // namespace tensord

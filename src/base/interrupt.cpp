@@ -1,6 +1,7 @@
 #include "base/interrupt.hpp"
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <optional>
@@ -18,7 +19,7 @@ constinit thread_local std::optional<bool> on_main_thread;
 
 bool is_interruptible() {
   if (interrupt_check.load(std::memory_order_relaxed) == nullptr || !call_context().interruptible) return false;
-  if (!on_main_thread) on_main_thread = ::gettid() == ::getpid();
+  if (!on_main_thread) on_main_thread = ::syscall(SYS_gettid) == ::getpid();
   return *on_main_thread;
 }
 

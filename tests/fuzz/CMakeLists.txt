@@ -13,9 +13,6 @@ endfunction()
 
 add_custom_target(fuzzers)
 
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-
 if(TENSORD_FUZZ)
   add_library(fuzz_harness OBJECT harness.cpp)
   add_library(fuzz_stage OBJECT stage.cpp)
@@ -37,7 +34,7 @@ if(TENSORD_FUZZ)
     target_sources(fuzz_mailbox PRIVATE ${PROJECT_SOURCE_DIR}/daemon/${part}.cpp)
   endforeach()
 endif()
-tensord_fuzzer(journal fuzz_stage PkgConfig::xxhash)
+tensord_fuzzer(journal fuzz_stage tensord_xxhash)
 tensord_fuzzer(envelope tensord_client_objects)
 tensord_fuzzer(safetensors tensord_formats -Wl,--wrap=nanosleep)
 tensord_fuzzer(npy tensord_formats -Wl,--wrap=nanosleep)

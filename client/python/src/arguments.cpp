@@ -9,7 +9,7 @@ namespace {
   PyErr_Clear();
   std::string shown = nb::repr(object).c_str();
   if (PyUnicode_CheckExact(object.ptr())) shown = shown.substr(1, shown.size() - 2);
-  fail(Code::invalid_argument, what, " must be ", wanted, ", not the ", Py_TYPE(object.ptr())->tp_name, " ",
+  fail(Code::invalid_argument, what, " must be ", wanted, ", not the ", nb::inst_name(object).c_str(), " ",
        quote(shown));
 }
 
@@ -99,7 +99,7 @@ Placement placement_argument(const nb::tuple& where) {
 nb::tuple to_tuple(Dims dims) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(dims)));
   for (std::size_t axis = 0; axis < dims.size(); ++axis)
-    PyTuple_SET_ITEM(tuple.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), static_cast<Py_ssize_t>(axis), nb::int_(dims[axis]).release().ptr());
   return tuple;
 }
 

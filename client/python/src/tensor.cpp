@@ -30,7 +30,7 @@ nb::bytes to_bytes(const PyTensor& self) {
   const Tensor tensor = self.tensor;
   auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(tensor.nbytes())));
   if (!bytes.is_valid()) throw nb::python_error();
-  char* data = PyBytes_AS_STRING(bytes.ptr());
+  char* data = PyBytes_AsString(bytes.ptr());
   without_gil([&] { wrap(data, tensor.shape(), tensor.dtype()).copy_from(tensor); });
   return bytes;
 }

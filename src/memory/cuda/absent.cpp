@@ -1,4 +1,4 @@
-// Takes the place of the other sources here in a build without the CUDA Toolkit.
+// Takes the place of the other sources here in a build with TENSORD_CUDA=OFF.
 
 #include "base/fail.hpp"
 #include "memory/cuda/cuda_provider.hpp"
@@ -7,7 +7,7 @@ namespace tensord::memory {
 namespace {
 
 [[noreturn]] void fail_absent() {
-  fail(Code::unsupported, "this build of tensord has no cuda memory; build it where the CUDA Toolkit's cuda.h is");
+  fail(Code::unsupported, "this build of tensord has no cuda memory; build it without TENSORD_CUDA=OFF");
 }
 
 }  // namespace

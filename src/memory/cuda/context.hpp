@@ -23,7 +23,7 @@ class InContext {
 
  private:
   const Driver& driver_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  CUenum mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 // For destructors. The driver may be shutting down, or be a parent process's.
@@ -38,12 +38,10 @@ void clean_up(CUcontext context, Undo undo) noexcept {
   }
 }
 
-inline bool is_default(Stream stream) {
-  return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-}
+inline bool is_default(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) <= kPerThreadStream; }
 
 // A thread's own default stream cannot be named from another thread. The legacy one is ordered with all of them.
-inline CUstream native(Stream stream) { return is_default(stream) ? CU_STREAM_LEGACY : static_cast<CUstream>(stream); }
+inline CUstream native(Stream stream) { return is_default(stream) ? reinterpret_cast<CUstream>(kLegacyStream) : static_cast<CUstream>(stream); }
 
 inline CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 

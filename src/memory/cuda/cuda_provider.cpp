@@ -39,7 +39,7 @@ class CudaSegment final : public Segment {
  private:
   Fd file_;
   CUmemGenericAllocationHandle handle_ = 0;
-  decltype(&::cuMemRelease) release_ = nullptr;
+  decltype(Driver::cuMemRelease) release_ = nullptr;
 };
 
 class CudaProvider final : public Provider {

@@ -46,9 +46,10 @@ Driver load() {
     return function;
   };
   Driver functions;
-#define TENSORD_CUDA_FIND(name) functions.name = reinterpret_cast<decltype(&::name)>(find(#name));
+#define TENSORD_CUDA_FIND(name, ...) functions.name = reinterpret_cast<decltype(functions.name)>(find(#name));
   TENSORD_CUDA_FUNCTIONS(TENSORD_CUDA_FIND)
 #undef TENSORD_CUDA_FIND
+  functions.cuCtxRecordEvent = reinterpret_cast<decltype(functions.cuCtxRecordEvent)>(::dlsym(library, "cuCtxRecordEvent"));
 
   started = true;
   const CUresult result = functions.cuInit(0);
@@ -115,7 +116,7 @@ CUdevice device_at(int ordinal) {
   return device;
 }
 
-int attribute_of(CUdevice device, CUdevice_attribute attribute) {
+int attribute_of(CUdevice device, CUenum attribute) {
   int value = 0;
   TENSORD_CUDA(cuDeviceGetAttribute, &value, attribute, device);
   return value;

@@ -3,7 +3,7 @@
 #include "memory/device.hpp"
 
 // CUDA, without its header. The functions here start the driver when they are first called. They throw `unsupported`,
-// with the reason, where there is no driver or GPU, and in a build without the toolkit. A Stream is a CUstream of a
+// with the reason, where there is no driver or GPU, and in a build that leaves CUDA out. A Stream is a CUstream of a
 // GPU's primary context.
 namespace tensord::memory::cuda {
 

@@ -8,7 +8,7 @@ namespace tensord::memory::cuda {
 namespace {
 
 bool is_capturing(Stream stream) {
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUenum status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = driver().cuStreamIsCapturing(native(stream), &status);
   // The default stream says so while a stream that is ordered with it captures.
   if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
@@ -61,7 +61,7 @@ class StreamFence final : public Fence {
  private:
   void mark() {
     // Only an event is documented to cover the threads' own default streams.
-    done_ = stream_ != CU_STREAM_PER_THREAD && is_done(driver().cuStreamQuery(native(stream_)), "cuStreamQuery");
+    done_ = reinterpret_cast<std::uintptr_t>(stream_) != kPerThreadStream && is_done(driver().cuStreamQuery(native(stream_)), "cuStreamQuery");
     if (!done_) event_.emplace(context_).record(stream_);
   }
 

@@ -1,0 +1,66 @@
+# Finds what tensord is built with. Whatever is missing is named in one line, as the packages of Debian and Ubuntu.
+
+set(missing)
+macro(need found package)
+  if(NOT ${found})
+    list(APPEND missing ${package})
+  endif()
+endmacro()
+
+find_package(Boost 1.74 CONFIG QUIET)
+need(Boost_FOUND libboost-dev)
+find_package(CLI11 QUIET)
+need(CLI11_FOUND libcli11-dev)
+find_package(nlohmann_json 3.10 QUIET)
+need(nlohmann_json_FOUND nlohmann-json3-dev)
+find_package(spdlog QUIET)
+need(spdlog_FOUND libspdlog-dev)
+find_package(tomlplusplus 3.1 QUIET)
+need(tomlplusplus_FOUND libtomlplusplus-dev)
+
+# Since version 22 protobuf needs Abseil, which only its own CMake package knows. Debian's has no such package.
+if(NOT Protobuf_LITE_LIBRARY)
+  find_package(Protobuf CONFIG QUIET)
+endif()
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf QUIET)
+endif()
+need(Protobuf_FOUND libprotobuf-dev)
+if(NOT TARGET protobuf::protoc)
+  list(APPEND missing protobuf-compiler)
+endif()
+
+find_path(XXHASH_INCLUDE xxhash.h)
+need(XXHASH_INCLUDE libxxhash-dev)
+add_library(tensord_xxhash INTERFACE)
+target_include_directories(tensord_xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE})
+target_compile_definitions(tensord_xxhash INTERFACE XXH_INLINE_ALL)
+
+if(TENSORD_PYTHON)
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  need(Python_FOUND python3-dev)
+endif()
+if(TENSORD_TESTS)
+  find_package(GTest QUIET)
+  need(GTest_FOUND libgtest-dev)
+endif()
+
+if(missing)
+  list(JOIN missing " " missing)
+  # The leading space keeps CMake from breaking the line.
+  message(FATAL_ERROR " To build tensord, first run this, or its equivalent: sudo apt install ${missing}")
+endif()
+
+# The double of the CUDA driver and its tests are built against the toolkit's own header, and left out without it.
+if(TENSORD_TESTS AND (TENSORD_CUDA OR TENSORD_CUDA STREQUAL ""))
+  find_path(TENSORD_CUDA_INCLUDE cuda.h PATH_SUFFIXES include
+    HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda)
+  if(TENSORD_CUDA_INCLUDE)
+    add_library(tensord_cuda_header INTERFACE)
+    target_include_directories(tensord_cuda_header SYSTEM INTERFACE ${TENSORD_CUDA_INCLUDE})
+  elseif(TENSORD_CUDA)
+    message(FATAL_ERROR " TENSORD_CUDA is ON, and its tests need cuda.h: install the CUDA Toolkit, or set CUDA_HOME")
+  else()
+    message(STATUS "CUDA is built in, but its tests are left out: they need the toolkit's cuda.h (set CUDA_HOME)")
+  endif()
+endif()
