@@ -31,8 +31,8 @@ endif()
 set_source_files_properties(channels.cpp PROPERTIES COMPILE_DEFINITIONS ICEORYX_ROUDI="${roudi}")
 
 if(TARGET tensord_cuda_header)
-  add_executable(tensord-gpu-bench harness.cpp report.cpp gpu.cpp)
+  add_executable(tensord-gpu-bench harness.cpp report.cpp gpu.cpp gpu_producers.cpp)
   target_compile_definitions(tensord-gpu-bench PRIVATE TENSORD_GPU_BENCH)
   target_link_libraries(tensord-gpu-bench PRIVATE
-    bench_checkpoint benchmark::benchmark nlohmann_json::nlohmann_json tensord_cuda_header)
+    bench_checkpoint benchmark::benchmark nlohmann_json::nlohmann_json tensord_cuda_header Boost::headers)
 endif()

@@ -4,6 +4,7 @@
 
 #include "base/sizes.hpp"
 #include "checkpoint.hpp"
+#include "gpu_producers.hpp"
 #include "harness.hpp"
 #include "support/cuda_app.hpp"
 #include "support/daemon.hpp"
@@ -12,6 +13,8 @@ namespace tensord::bench {
 namespace {
 
 const Placement kGpu{.device = "cuda:0"};
+
+constexpr std::uint64_t kBatchBytes = 16 * kMiB;
 
 struct Rig {
   test::OnGpu context;
@@ -95,6 +98,40 @@ void add_attaching() {
   });
   count("gpu attach/copy from pinned memory", pinned_copy);
   target("attach 1 GiB", "gpu attach/tensord", Goal::speed_at_least, 10, "gpu attach/copy from pinned memory");
+  count("gpu attach/CUDA IPC", [] {
+    const test::OnGpu context;
+    const IpcProducer producer(file_size());
+    return second_of([&] {
+      const IpcHandles handles = producer.next();
+      std::optional<IpcTensor> tensor;
+      return seconds_for([&] { tensor.emplace(handles); });
+    });
+  });
+  target("the same", "gpu attach/tensord", Goal::speed_at_least, 1, "gpu attach/CUDA IPC");
+}
+
+// The other process allocates a tensor and sends it when asked, and this one takes it and lets it go.
+void add_passing() {
+  measure("gpu pass/tensord", [](State& state) {
+    const Rig rig;
+    const Receiver receiver = rig.client.receiver("batches");
+    const test::Process producer = start_producer({"tensord", rig.daemon.socket(), cat(kBatchBytes)});
+    const auto pass = [&] {
+      producer.send();
+      benchmark::DoNotOptimize(receiver.recv(test::kPatient));
+    };
+    pass();
+    for ([[maybe_unused]] auto each : state) pass();
+  });
+  measure("gpu pass/CUDA IPC, as `torch.multiprocessing` uses it", [](State& state) {
+    const test::OnGpu context;
+    const IpcProducer producer(kBatchBytes);
+    const auto pass = [&] { const IpcTensor tensor(producer.next()); };
+    pass();
+    for ([[maybe_unused]] auto each : state) pass();
+  });
+  target("pass 16 MiB to another process", "gpu pass/tensord", Goal::speed_at_least, 1,
+         "gpu pass/CUDA IPC, as `torch.multiprocessing` uses it");
 }
 
 void add_loading() {
@@ -115,12 +152,14 @@ void add_loading() {
 }  // namespace
 
 void add_gpu() {
+  produce_if_asked();
   if (!test::on_real_gpu()) {
     std::puts("TENSORD_TEST_GPU is not set, so this runs on the driver's double and its figures mean nothing.");
     ::setenv("CUDA_DOUBLE_MEMORY", cat(4 * kGiB).c_str(), 1);
   }
   add_allocating();
   add_attaching();
+  add_passing();
   add_loading();
 }
 

@@ -10,6 +10,7 @@
 #include "base/option_values.hpp"
 #include "base/text.hpp"
 #include "base/version.hpp"
+#include "cli/completion.hpp"
 
 namespace tensord::cli {
 namespace {
@@ -28,7 +29,8 @@ std::optional<std::string> mark_operands(std::vector<std::string>& words) {
     if (is_option && word == "--") {
       options_ended = true;
     } else if (is_option) {
-      marked.push_back(word);
+      // With nothing after the sign, as from an empty variable, CLI11 would take the next word for the value.
+      marked.push_back(word.starts_with("--") && word.find('=') == word.size() - 1 ? word + kMark : word);
     } else if (!verb && (marked.empty() || marked.back() != "--socket")) {
       verb = word;
       marked.push_back(word);
@@ -111,13 +113,23 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   add_seconds(get, "--timeout", arguments.timeout, true, "How long to wait for the name (default: 0; inf: for ever)");
 
   CLI::App& rm = add(Verb::rm, "rm", "Remove names; processes keep what they already got");
-  rm.add_option("NAME", arguments.names, "The names to remove")->transform(unmark)->type_name("")->required();
+  rm.add_option("NAME", arguments.names, "The names to remove")->transform(unmark)->type_name("");
+  add_text(rm, "--prefix", arguments.prefix, "Remove all names that start with this, which must not be empty")
+      ->check(refuse_empty)
+      ->type_name("PREFIX");
 
   CLI::App& trim = add(Verb::trim, "trim", "Return pooled memory to the system");
   add_text(trim, "POOL", arguments.pool, "Only this pool")->check(refuse_empty);
 
   add(Verb::metrics, "metrics", "Print the daemon's figures for Prometheus");
   add(Verb::doctor, "doctor", "Check the daemon and this machine, and say how to mend what is wrong");
+
+  CLI::App& stop = add(Verb::stop, "stop", "Stop the daemon, unless something would be lost");
+  stop.add_flag("--force", arguments.force, "Stop it even then");
+
+  CLI::App& completion =
+      *app.add_subcommand("completion", "Print a script that completes tensorctl's words")->group("Verbs");
+  add_text(completion, "SHELL", arguments.shell, "bash or zsh")->required();
 }
 
 std::vector<std::string> verb_names(const CLI::App& app) {
@@ -130,6 +142,12 @@ std::vector<std::string> verb_names(const CLI::App& app) {
   std::string list;
   for (const std::string& name : verb_names(app)) list += cat(list.empty() ? "" : ", ", name);
   throw UsageError(cat(problem, "; use one of ", list, " (see 'tensorctl --help')"));
+}
+
+Notice completion_for(const std::string& shell, const CLI::App& app) {
+  if (shell != "bash" && shell != "zsh")
+    throw UsageError(cat("there is no completion for ", quote(shell), "; use bash or zsh"));
+  return {shell == "bash" ? bash_completion(app) : zsh_completion(app)};
 }
 
 }  // namespace
@@ -164,6 +182,9 @@ std::variant<Arguments, Notice> parse_arguments(std::vector<std::string> words) 
     if (!verb && error.get_name() == "RequiredError") refuse_verb(app, "no verb is given");
     throw UsageError(error.what() + help);
   }
+  if (verb == "completion") return completion_for(arguments.shell, app);
+  if (arguments.verb == Verb::rm && arguments.names.empty() && arguments.prefix.empty())
+    throw UsageError("NAME is required, or --prefix (see 'tensorctl rm --help')");
   return arguments;
 }
 

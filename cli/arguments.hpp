@@ -9,7 +9,7 @@
 
 namespace tensord::cli {
 
-enum class Verb { status, pools, ls, show, clients, channels, top, put, get, rm, trim, metrics, doctor };
+enum class Verb { status, pools, ls, show, clients, channels, top, put, get, rm, trim, metrics, doctor, stop };
 
 // What the user asked for. A member that the verb does not take is empty.
 struct Arguments {
@@ -24,10 +24,12 @@ struct Arguments {
   Seconds timeout{0};
   Seconds ttl = kForever;
   bool evictable = false;
+  bool force = false;
+  std::string shell;
   Seconds interval{1};
 };
 
-// The answer to --help or --version.
+// The answer to --help, --version or the verb `completion`.
 struct Notice {
   std::string text;
 };

@@ -199,7 +199,7 @@ std::vector<Finding> examine(const std::string& socket) {
     findings.push_back({"socket", Verdict::failed, error.what(),
                         "check the path, that it is tensord that listens there, and its log"});
   }
-  for (const auto check : {check_huge_pages, check_heaps, check_gpus}) findings.push_back(check());
+  for (const auto check : {check_huge_pages, check_holes, check_heaps, check_gpus}) findings.push_back(check());
   return findings;
 }
 

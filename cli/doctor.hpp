@@ -9,6 +9,7 @@ std::vector<Finding> examine(const std::string& socket);
 
 // The machine's part (doctor_machine.cpp), as this process's user sees it.
 Finding check_huge_pages();
+Finding check_holes();
 Finding check_heaps();
 Finding check_gpus();
 

@@ -101,6 +101,8 @@ Json record(const Removed& removed) { return Json::object({{"removed", removed.n
 
 Json record(const Trimmed& trimmed) { return Json::object({{"trimmed_bytes", trimmed.bytes}}); }
 
+Json record(const Stopped& stopped) { return Json::object({{"stopped_pid", stopped.pid}}); }
+
 Json record(const EndInfo& end, const Traffic& traffic, bool receives) {
   Json result{{"id", end.id},   {"client", end.client},       {"pid", pid_or_null(end.pid)},
               {"uid", end.uid}, {"user", user_name(end.uid)}, {"command", end.command},

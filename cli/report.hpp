@@ -44,6 +44,10 @@ struct Trimmed {
   std::uint64_t bytes = 0;
 };
 
+struct Stopped {
+  std::int32_t pid = 0;
+};
+
 struct Traffic {
   std::vector<ChannelInfo> channels;
   std::map<std::uint64_t, double> rates;  // Messages per second, by end.
@@ -73,7 +77,7 @@ std::string user_name(std::uint32_t uid);
 
 // What a verb has to say, before it is put into words or JSON.
 using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameInfo>, NameDetails, std::vector<ClientInfo>,
-                            Transfer, Removed, Trimmed, Traffic, Overview, Metrics, std::vector<Finding>>;
+                            Transfer, Removed, Trimmed, Stopped, Traffic, Overview, Metrics, std::vector<Finding>>;
 
 // For people (text.cpp) and for programs (json.cpp).
 std::string to_text(const Report& report);

@@ -161,6 +161,8 @@ std::string describe(const Trimmed& trimmed) {
   return cat("Returned ", format_bytes(trimmed.bytes), " to the system\n");
 }
 
+std::string describe(const Stopped& stopped) { return cat("Stopped the daemon, pid ", stopped.pid, "\n"); }
+
 std::string format_rate(const Traffic& traffic, const EndInfo& end) {
   const auto rate = traffic.rates.find(end.id);
   if (rate == traffic.rates.end()) return "-";

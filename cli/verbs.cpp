@@ -2,10 +2,13 @@
 
 #include <tensord/client.hpp>
 
+#include <algorithm>
+
 #include "base/fail.hpp"
 #include "cli/daemon_socket.hpp"
 #include "cli/doctor.hpp"
 #include "cli/progress.hpp"
+#include "cli/stop.hpp"
 #include "cli/top.hpp"
 #include "cli/traffic.hpp"
 
@@ -72,15 +75,19 @@ Transfer get(const Client& client, const Arguments& arguments) {
   return describe_transfer(Transfer::Direction::saved, arguments, value);
 }
 
-Outcome remove(const Client& client, const std::vector<std::string>& names) {
+Outcome remove(const Client& client, const Arguments& arguments) {
+  std::vector<std::string> names = arguments.names;
+  if (!arguments.prefix.empty()) std::ranges::copy(client.names(arguments.prefix), std::back_inserter(names));
   Removed removed;
   std::vector<std::string> failures;
-  for (const std::string& name : names) {
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    const std::string& name = names[index];
     try {
       client.remove(name);
       removed.names.push_back(name);
     } catch (const Error& error) {
-      failures.emplace_back(error.what());
+      // One that was only listed may have gone by itself since.
+      if (index < arguments.names.size() || error.code() != Code::not_found) failures.emplace_back(error.what());
       if (error.code() == Code::unavailable) break;
     }
   }
@@ -114,9 +121,10 @@ Outcome perform(const Arguments& arguments) {
     case Verb::top: return {take_overview(arguments)};
     case Verb::put: return {put(client(), arguments)};
     case Verb::get: return {get(client(), arguments)};
-    case Verb::rm: return remove(client(), arguments.names);
+    case Verb::rm: return remove(client(), arguments);
     case Verb::trim: return {Trimmed{client().trim(arguments.pool)}};
     case Verb::metrics: return {Metrics{client().metrics()}};
+    case Verb::stop: return {stop_daemon(arguments.socket, arguments.force)};
     case Verb::doctor: return doctor(arguments.socket);
   }
   __builtin_unreachable();

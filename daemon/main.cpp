@@ -28,6 +28,7 @@ struct Arguments {
   bool check_config = false;
   bool no_keeper = false;
   bool on_demand = false;
+  bool skip_drivers = false;
   Nanos idle_exit = kNever;
   Nanos watchdog = 30 * kSecond;
 };
@@ -47,16 +48,17 @@ std::string choose_socket(const Arguments& arguments, const Config& config) {
   return ::geteuid() == 0 && !arguments.config.empty() ? wire::kSystemSocket : wire::user_socket();
 }
 
-void describe(const Config& config) {
-  for (const PoolSettings& settings : checked_pools(config)) {
-    std::cout << "pool " << settings.pool.name << ": " << format_bytes(settings.pool.capacity) << " of "
-              << to_string(settings.pool.memory) << "\n";
-  }
+void describe(const Config& config, bool with_drivers) {
+  for (const broker::PoolConfig& pool : checked_pools(config, with_drivers))
+    std::cout << "pool " << pool.name << ": " << format_bytes(pool.capacity) << " of " << to_string(pool.memory)
+              << "\n";
   std::cout << "the configuration is valid\n";
 }
 
 // Without that variable the driver would show the daemon another instance than its client's, or none.
-bool names_mig_instance(const char* visible) { return visible != nullptr && std::string_view(visible).starts_with("MIG-"); }
+bool names_mig_instance(const char* visible) {
+  return visible != nullptr && std::string_view(visible).starts_with("MIG-");
+}
 
 // The process that a client started ends as soon as the socket listens, which tells the client so.
 void detach() {
@@ -79,7 +81,7 @@ int run(const Arguments& arguments, char** command) {
   std::string problem;
   const Config config = config_file.read_or_inherit(problem);
   if (arguments.check_config) {
-    describe(config);
+    describe(config, !arguments.skip_drivers);
     return 0;
   }
 
@@ -142,6 +144,8 @@ int main(int argc, char** argv) {
   app.add_flag("--no-keeper", arguments.no_keeper, "Run as one process, whose death outside systemd loses everything");
   // Between the client library and the daemon, and not for users.
   app.add_flag("--on-demand", arguments.on_demand)->group("");
+  // For the unit's check before a reload, which a failing GPU must not hold up.
+  app.add_flag("--skip-drivers", arguments.skip_drivers)->group("");
   app.set_version_flag("--version", tensord::cat("tensord ", tensord::release_version()));
 
   // Any other exception is a bug. Uncaught, it ends the daemon where it was thrown, and the next one can tell of what.

@@ -29,7 +29,7 @@ std::uint64_t descriptor_budget(std::size_t pools, const Supervisor& supervisor)
 }
 
 broker::Settings settings_for(const Config& config, const std::vector<Pool>& pools, const Supervisor& supervisor,
-                              std::optional<blame::Attempt>& woken) {
+                              std::optional<blame::Attempt>& woken, StaleMappings& stale) {
   broker::Settings settings{.daemon_uid = ::geteuid(),
                             .linger = static_cast<Nanos>(config.linger.count()),
                             .descriptors = descriptor_budget(pools.size(), supervisor),
@@ -38,6 +38,7 @@ broker::Settings settings_for(const Config& config, const std::vector<Pool>& poo
     settings.pools.push_back(pool.config());
     settings.control_tables.push_back(pool.cells());
   }
+  settings.stale_bytes = [&stale](broker::PoolId pool) { return stale.bytes_in(pool); };
   settings.on_woken = [&woken](const broker::Call* call) {
     woken.reset();
     if (call != nullptr) woken.emplace(blame::Suspect{blame::Suspect::Kind::request, call->client, call->id});
@@ -52,12 +53,15 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
     : socket_path_(listener.path()),
       pools_(std::move(recovered.pools)),
       loop_(worker_count()),
-      segments_(loop_, worker_count()),
+      driver_(loop_),
+      segments_(loop_, worker_count(), driver_),
       links_(supervisor),
-      broker_(settings_for(config, pools_, supervisor, woken_)),
+      broker_(settings_for(config, pools_, supervisor, woken_, stale_)),
       connections_(loop_, broker_, *this, config.spin.count() != 0),
+      stale_(broker_, connections_),
       recorder_(loop_, std::move(recovered.journal), std::move(recovered.revisions)),
-      provisioner_(broker_, supervisor, pools_, segments_, links_, connections_, [this] { committer_.carry_out(); }),
+      provisioner_(loop_, broker_, supervisor, pools_, segments_, links_, connections_, stale_,
+                   [this] { committer_.carry_out(); }),
       replies_(broker_, pools_, segments_, links_, connections_, started_),
       memory_(loop_, broker_, segments_, config.linger.count()),
       supervisor_watch_(loop_, supervisor),
@@ -72,9 +76,11 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
             supervisor_watch_.follow_up();
           }),
       reloader_(loop_, config_file, config, [this](const Config& next) { reconfigure(next); }),
+      devices_(loop_, {reloader_.config(), supervisor, driver_, pools_, broker_, connections_, recorder_, committer_}),
       metrics_({broker_, committer_, connections_, segments_, supervisor, reloader_}, started_) {
   Recovery({supervisor, pools_, segments_, links_, broker_, committer_, clients_})
       .run(std::move(recovered.state), place.identity(), recovered.restarted);
+  stale_.wake_all();
   config_file.keep(config);
 }
 
@@ -87,9 +93,11 @@ void Server::run() {
     loop_.stop();
   });
   for (const Pool& pool : pools_) {
+    if (pool.awaits_device()) continue;
     log::info("pool ", quote(pool.config().name), ": ", format_bytes(pool.config().capacity), " of ",
               to_string(pool.config().memory));
   }
+  devices_.start();
   const Config& config = reloader_.config();
   if (config.metrics) metrics_.serve_http(loop_, *config.metrics);
   loop_.on_hangup([this] { reloader_.reload(); });
@@ -130,7 +138,7 @@ void Server::reconfigure(const Config& config) {
   std::vector<broker::PoolConfig> pools;
   for (Pool& pool : pools_) {
     // The pools that the daemon has added for its devices are not in the file.
-    if (const PoolSettings* settings = find_pool(config, pool.config().name)) pool.reconfigure(settings->pool);
+    if (const PoolSettings* settings = find_pool(config, pool.config().name)) pool.reconfigure(*settings);
     pools.push_back(pool.config());
   }
   const auto linger = static_cast<Nanos>(config.linger.count());

@@ -3,6 +3,7 @@
 #include "daemon/clients/client_registry.hpp"
 #include "daemon/clients/importer.hpp"
 #include "daemon/commit/committer.hpp"
+#include "daemon/devices/device_starter.hpp"
 #include "daemon/metrics/metrics_service.hpp"
 #include "daemon/reload/reloader.hpp"
 #include "daemon/restart/recovered_state.hpp"
@@ -39,6 +40,7 @@ class Server final : Connection::Owner {
   const Nanos started_ = monotonic_now();
   std::vector<Pool> pools_;
   EventLoop loop_;
+  DriverThread driver_;
   SegmentStore segments_;
   LinkStore links_;
   // For a call that waited, while another's event serves it.
@@ -46,6 +48,7 @@ class Server final : Connection::Owner {
   broker::Broker broker_;
   ConnectionTable connections_;
 
+  StaleMappings stale_;
   Recorder recorder_;
   Provisioner provisioner_;
   ReplySender replies_;
@@ -58,6 +61,7 @@ class Server final : Connection::Owner {
   Importer importer_;
   Entrance entrance_;
   Reloader reloader_;
+  DeviceStarter devices_;
   MetricsService metrics_;
 };
 

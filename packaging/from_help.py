@@ -82,72 +82,31 @@ def bash(name: str, command: Command) -> str:
     def names(options: list[Item]) -> list[str]:
         return [each for option in options for each in option.names]
 
-    every = [option for each in (command, *command.verbs.values()) for option in each.options]
-    with_value = "|".join(sorted(set(names([option for option in every if option.value]))))
-    with_path = "|".join(sorted(set(names([option for option in every if option.is_path]))))
-    cases = "".join(
-        f"    {verb}) options='{' '.join(names(each.options))}' words=''"
-        f" file_at={next((place for place, item in enumerate(each.operands, 1) if item.is_path), -1)} ;;\n"
-        for verb, each in command.verbs.items()
-    )
+    with_path = "|".join(names([option for option in command.options if option.is_path]))
     return f"""\
 _{name}() {{
-  local word=$2 options='{" ".join(names(command.options))}' words='{" ".join(command.verbs)}' file_at=-1 operands=() at
   COMPREPLY=()
-  case $3 in
-    {with_path}) compopt -o default 2>/dev/null; return ;;
-    {with_value}) return ;;
-  esac
-  for ((at = 1; at < COMP_CWORD; at++)); do
-    case ${{COMP_WORDS[at]}} in
-      {with_value}) [[ ${{COMP_WORDS[++at]}} == = ]] && ((++at)) ;;
-      -*) ;;
-      *) operands+=("${{COMP_WORDS[at]}}") ;;
-    esac
-  done
-  case ${{operands[0]-}} in
-{cases}  esac
-  if [[ $word == -* ]]; then
-    words=$options
-  elif ((${{#operands[@]}} == file_at)); then
-    compopt -o default 2>/dev/null
-  fi
-  mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")
+  case $3 in {with_path}) compopt -o default 2>/dev/null; return ;; esac
+  [[ $2 != -* ]] || mapfile -t COMPREPLY < <(compgen -W '{" ".join(names(command.options))}' -- "$2")
 }}
 complete -F _{name} {name}
 """
 
 
 def zsh(name: str, command: Command) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([][:\\])", r"\\\1", text).replace("'", r"'\''")
+    def spec(option: str, item: Item) -> str:
+        text = re.sub(r"([][:\\])", r"\\\1", item.text).replace("'", r"'\''")
+        value = f":{item.value}:{'_files' if item.is_path else '( )'}" if item.value else ""
+        return f"'{option}{'=' if item.value else ''}[{text}]{value}'"
 
-    def action(item: Item) -> str:
-        return "_files" if item.is_path else "( )"
+    specs = (spec(option, item) for item in command.options for option in item.names)
+    return f"#compdef {name}\n_arguments {' '.join(specs)}\n"
 
-    def arguments(each: Command) -> str:
-        specs = [
-            f"{option}{'=' if item.value else ''}[{escaped(item.text)}]"
-            + (f":{item.value}:{action(item)}" if item.value else "")
-            for item in each.options
-            for option in item.names
-        ]
-        specs += [f":{item.names[0]}:{action(item)}" for item in each.operands]
-        return "_arguments " + " ".join(f"'{spec}'" for spec in specs)
 
-    if not command.verbs:
-        return f"#compdef {name}\n{arguments(command)}\n"
-    verbs = " ".join(f"'{verb}:{escaped(each.summary)}'" for verb, each in command.verbs.items())
-    cases = "".join(f"  operands:{verb}) {arguments(each)} ;;\n" for verb, each in command.verbs.items())
-    return f"""\
-#compdef {name}
-local context state state_descr line verbs=({verbs})
-local -A opt_args
-{arguments(command)} ':verb:->verb' '*:: :->operands' && return
-case $state:$line[1] in
-  verb:*) _describe verb verbs ;;
-{cases}esac
-"""
+def completion(shell: str, program: str, command: Command) -> str:
+    if "completion" in command.verbs:
+        return output_of(program, "completion", shell)
+    return {"bash": bash, "zsh": zsh}[shell](Path(program).name, command)
 
 
 def main() -> None:
@@ -158,8 +117,8 @@ def main() -> None:
         template = (Path(__file__).parent / f"{name}.{section}.in").read_text()
         files = {
             f"man/man{section}/{name}.{section}": manual(template, output_of(program, "--version").strip(), command),
-            f"bash-completion/completions/{name}": bash(name, command),
-            f"zsh/vendor-completions/_{name}": zsh(name, command),
+            f"bash-completion/completions/{name}": completion("bash", program, command),
+            f"zsh/vendor-completions/_{name}": completion("zsh", program, command),
         }
         for path, text in files.items():
             (share / path).parent.mkdir(parents=True, exist_ok=True)

@@ -100,6 +100,7 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT TENSORD_SANITIZE)
   target_link_libraries(compat_peers PRIVATE tensord::client)
 endif()
 tensord_test(service tensord::client test_support)
+add_dependencies(service_test tensorctl)
 tensord_test(cli tensord::client test_support nlohmann_json::nlohmann_json)
 add_dependencies(cli_test tensorctl)
 

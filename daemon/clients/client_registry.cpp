@@ -1,10 +1,12 @@
 #include "daemon/clients/client_registry.hpp"
 
+#include <algorithm>
 #include <cassert>
 
 #include "base/text.hpp"
 #include "daemon/common/log.hpp"
 #include "daemon/supervisor/blame.hpp"
+#include "wire/limits.hpp"
 #include "wire/request_traits.hpp"
 
 namespace tensord::daemon {
@@ -38,7 +40,11 @@ void ClientRegistry::greet(Connection& connection, const wire::Request& request,
   }
   committer_.carry_out();
   connect(id, connection);
-  connection.send({.id = request.id, .result = broker_.welcome(connection.client)});
+  if (broker_.awaits_pools() && std::ranges::count(hello->features, wire::kLatePools) == 0) {
+    connection.unanswered_hello = request.id;
+  } else {
+    connection.send({.id = request.id, .result = broker_.welcome(connection.client)});
+  }
   log::debug("client ", connection.client, " is pid ", connection.peer.pid, " ", quote(connection.peer.command));
 }
 

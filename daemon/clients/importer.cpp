@@ -54,7 +54,7 @@ void Importer::import(Connection& connection, wire::Request request, std::vector
   } catch (const Error& error) {
     log::warning("an imported buffer would not survive a restart: ", error.what());
   }
-  segments_.adopt(*segment, pools_[import.pool].provider().adopt(std::move(descriptors.front())), import.size);
+  segments_.adopt(*segment, *pools_[import.pool].provider(), std::move(descriptors.front()), import.size);
 }
 
 }  // namespace tensord::daemon

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "broker/broker.hpp"
-#include "daemon/connections/connection_table.hpp"
+#include "daemon/commit/stale_mappings.hpp"
 #include "daemon/memory/link_store.hpp"
 #include "daemon/memory/pool.hpp"
 #include "daemon/memory/segment_store.hpp"
@@ -13,13 +13,17 @@ namespace tensord::daemon {
 class Provisioner {
  public:
   // A segment that is ready, or has failed, is an event of the broker's. `carry_out` follows it.
-  Provisioner(broker::Broker& broker, const Supervisor& supervisor, const std::vector<Pool>& pools,
-              SegmentStore& segments, LinkStore& links, ConnectionTable& connections, Task carry_out);
+  Provisioner(EventLoop& loop, broker::Broker& broker, const Supervisor& supervisor, const std::vector<Pool>& pools,
+              SegmentStore& segments, LinkStore& links, ConnectionTable& connections, StaleMappings& stale,
+              Task carry_out);
 
   void act_on(const broker::Record& record);
 
  private:
-  void on_segment(broker::SegmentId id, std::optional<wire::Failure> failure);
+  void make(const broker::SegmentAdded& added, Nanos since);
+  void make_postponed();
+  void on_segment(const broker::SegmentAdded& added, Nanos since, std::optional<wire::Failure> failure);
+  void retire(const broker::SegmentRetired& retired);
 
   broker::Broker& broker_;
   const Supervisor& supervisor_;
@@ -27,7 +31,11 @@ class Provisioner {
   SegmentStore& segments_;
   LinkStore& links_;
   ConnectionTable& connections_;
+  StaleMappings& stale_;
   Task carry_out_;
+  // Those that the system has refused while retired memory was on its way back, and when each was asked for.
+  std::vector<std::pair<broker::SegmentAdded, Nanos>> postponed_;
+  Alarm next_attempt_;
 };
 
 }  // namespace tensord::daemon

@@ -18,6 +18,8 @@ class Recorder {
   // `state` is the one that the records have led to. If the journal cannot take them it aborts, and the next daemon
   // starts from before the event.
   void write_down(const std::vector<broker::Record>& records, const broker::State& state);
+  // The same for the list of pools, between events.
+  void write_down(std::vector<journal::PoolIdentity> pools, const broker::State& state);
   // For when the socket's folder has been wiped.
   void restore_marks() const { revisions_.restore(); }
 

@@ -81,10 +81,10 @@ void ReplySender::attach(Connection& connection, const wire::Grant& grant, bool 
   try {
     if (const auto key = Attachments::segment(grant.segment, grant.writable); wanted(key)) {
       const memory::Segment& segment = segments_.segment(grant.segment);
-      const bool write_descriptor = grant.writable || !pools_[grant.pool].config().traits.read_only_descriptor;
-      add(key, segment.open(write_descriptor),
+      const memory::Traits& traits = pools_[grant.pool].config().traits;
+      add(key, segment.open(grant.writable || !traits.read_only_descriptor),
           {grant.segment, grant.pool, broker_.state().segments.at(grant.segment).size, grant.writable,
-           segment.shm_name()});
+           segment.shm_name(), !traits.discardable});
     }
     if (const auto key = Attachments::control_table(grant.pool); wanted(key)) {
       const bool writable = broker_.may_write(connection.client, grant.pool);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -21,10 +22,13 @@ class Attachments {
   // The client may have it mapped from an earlier connection, or from its parent.
   void assume_mapped(broker::SegmentId id) { keys_.insert(mapped(id)); }
 
-  void retire(broker::SegmentId id) {
-    if (keys_.erase(mapped(id)) + keys_.erase(segment(id, false)) + keys_.erase(segment(id, true)) != 0)
-      retired_.push_back(id);
+  // Returns whether the client may have it mapped.
+  bool retire(broker::SegmentId id) {
+    if (keys_.erase(mapped(id)) + keys_.erase(segment(id, false)) + keys_.erase(segment(id, true)) == 0) return false;
+    retired_.push_back(id);
+    return true;
   }
+  [[nodiscard]] bool has_yet_to_hear_of(broker::SegmentId id) const { return std::ranges::count(retired_, id) != 0; }
   // For the next reply.
   std::vector<broker::SegmentId> take_retired() { return std::exchange(retired_, {}); }
 

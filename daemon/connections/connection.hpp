@@ -58,6 +58,8 @@ class Connection {
 
   const broker::Peer peer;
   broker::ClientId client = 0;  // 0 until its Hello.
+  // The Hello of a client that must know all pools from its first Welcome, while some are still awaited.
+  std::optional<broker::RequestId> unanswered_hello;
   Attachments attachments;
 
  private:

@@ -68,8 +68,27 @@ void ConnectionTable::update_limits() {
   for (auto& [uid, account] : accounts_) account.limits = broker_.limits_of({.uid = uid});
 }
 
-void ConnectionTable::announce_retirement(broker::SegmentId segment) {
-  for (const auto& [client, connection] : by_client_) connection->attachments.retire(segment);
+std::vector<broker::ClientId> ConnectionTable::announce_retirement(broker::SegmentId segment) {
+  std::vector<broker::ClientId> mappers;
+  for (const auto& [client, connection] : by_client_) {
+    if (connection->attachments.retire(segment)) mappers.push_back(client);
+  }
+  return mappers;
+}
+
+void ConnectionTable::end_all_that_are_welcomed() {
+  // Ending one serves the requests that it has sent, and may so change the table.
+  for (const auto& [client, earlier] : std::unordered_map(by_client_)) {
+    if (Connection* connection = of(client); connection != nullptr && !connection->unanswered_hello)
+      connection->drain();
+  }
+}
+
+void ConnectionTable::send_overdue_welcomes() {
+  for (const auto& [client, connection] : by_client_) {
+    if (const auto hello = std::exchange(connection->unanswered_hello, {}))
+      connection->send({.id = *hello, .result = broker_.welcome(client)});
+  }
 }
 
 }  // namespace tensord::daemon

@@ -37,8 +37,11 @@ class ConnectionTable {
   // After the broker has been reconfigured.
   void update_limits();
 
-  // Each client that may have the segment mapped hears of it with its next reply.
-  void announce_retirement(broker::SegmentId segment);
+  // Each client that may have the segment mapped hears of it with its next reply. Returns those clients.
+  std::vector<broker::ClientId> announce_retirement(broker::SegmentId segment);
+  // For when the pools change.
+  void end_all_that_are_welcomed();
+  void send_overdue_welcomes();
   [[nodiscard]] Polled& mailboxes() { return mailboxes_; }
 
  private:

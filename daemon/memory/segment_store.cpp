@@ -15,7 +15,7 @@ namespace tensord::daemon {
 namespace {
 
 // After each chunk a worker goes to the back of the queue, so that a small segment need not wait for a large one.
-constexpr std::uint64_t kChunk = 16 * kMiB;
+std::uint64_t chunk_size() { return std::max(16 * kMiB, huge_page_size()); }
 // A thread that wakes on a core where a worker runs waits out that worker's time slice. Lowering the workers' priority
 // would cure that too, but would starve allocations on a busy machine.
 constexpr Nanos kQuiet = 20 * kMillisecond;
@@ -44,11 +44,14 @@ struct SegmentStore::Job {
   }
 };
 
-SegmentStore::SegmentStore(EventLoop& loop, unsigned workers)
-    : loop_(loop), workers_(workers), margin_(std::clamp(system_.limit() / 16, 4 * kMiB, 256 * kMiB)) {}
+SegmentStore::SegmentStore(EventLoop& loop, unsigned workers, DriverThread& driver)
+    : loop_(loop),
+      workers_(workers),
+      driver_(driver),
+      margin_(std::clamp(system_.limit() / 16, 4 * kMiB, 256 * kMiB)) {}
 
-void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size,
-                       Done done) {
+void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, const std::shared_ptr<memory::Provider>& provider,
+                       std::uint64_t size, Done done) {
   assert(!has(id));
   auto job = std::make_shared<Job>();
   job->id = id;
@@ -57,18 +60,29 @@ void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, memory::Provid
   job->done = std::move(done);
   if (blame::refuses(job->suspect))
     return loop_.post([job] { job->done(blame::refusal(cat("making a segment of ", format_bytes(job->entry.size)))); });
+  if (provider->traits().through_driver) return create_on_device(job, provider);
   // The broker has already counted retired memory as room.
-  after_retirements([this, job, &provider] { loop_.work([this, job, &provider] { create(job, provider); }); });
+  after_retirements([this, job, provider] { loop_.work([this, job, provider] { create(job, *provider); }); });
+}
+
+// Such a segment comes committed, and the driver's thread has freed what was retired before it.
+void SegmentStore::create_on_device(const std::shared_ptr<Job>& job,
+                                    const std::shared_ptr<memory::Provider>& provider) {
+  job->entry.through_driver = true;
+  if (provider->takes_host_memory()) job->attempt([&] { require_headroom(job->entry.size); });
+  driver_.run([this, job, provider]() -> Task {
+    if (!job->failed) job->attempt([&] { job->entry.segment = provider->create(job->id, job->entry.size); });
+    return [this, job] { deliver(*job); };
+  });
 }
 
 void SegmentStore::create(const std::shared_ptr<Job>& job, memory::Provider& provider) {
   job->attempt([&] {
-    if (provider.takes_host_memory() && job->entry.size > kChunk) require_headroom(job->entry.size);
+    if (job->entry.size > chunk_size()) require_headroom(job->entry.size);
     job->entry.segment = provider.create(job->id, job->entry.size);
   });
-  if (!provider.takes_host_memory()) return finish(job);
   const auto count =
-      static_cast<unsigned>(std::min<std::uint64_t>(workers_, round_up(job->entry.size, kChunk) / kChunk));
+      static_cast<unsigned>(std::min<std::uint64_t>(workers_, round_up(job->entry.size, chunk_size()) / chunk_size()));
   job->workers = count;
   for (unsigned worker = 1; worker < count; ++worker) {
     loop_.work([this, job, last = worker + 1 >= usable_cores()] { commit_next_chunk(job, last); });
@@ -85,14 +99,14 @@ void SegmentStore::commit_next_chunk(const std::shared_ptr<Job>& job, bool takes
     return loop_.work(again);
   }
 
-  const std::uint64_t offset = job->next_offset.fetch_add(kChunk);
+  const std::uint64_t offset = job->next_offset.fetch_add(chunk_size());
   if (job->failed || offset >= job->entry.size) {
     if (--job->workers == 0) finish(job);
     return;
   }
   job->attempt([&] {
     // Others may take memory while a large segment is being committed.
-    const std::uint64_t size = std::min(kChunk, job->entry.size - offset);
+    const std::uint64_t size = std::min(chunk_size(), job->entry.size - offset);
     const AtExit committed([&] { bytes_being_committed_ -= size; });
     require_headroom(bytes_being_committed_ += size);
     job->entry.segment->commit(offset, size);
@@ -103,10 +117,12 @@ void SegmentStore::commit_next_chunk(const std::shared_ptr<Job>& job, bool takes
 
 void SegmentStore::finish(const std::shared_ptr<Job>& job) {
   if (job->failed && job->entry.segment) std::exchange(job->entry.segment, {})->discard(0, job->entry.size);
-  loop_.post([this, job] {
-    if (!job->failed) segments_[job->id] = std::move(job->entry);
-    job->done(job->failure);
-  });
+  loop_.post([this, job] { deliver(*job); });
+}
+
+void SegmentStore::deliver(Job& job) {
+  if (!job.failed) segments_[job.id] = std::move(job.entry);
+  job.done(job.failure);
 }
 
 // Shared memory is charged to the daemon's cgroup, and past its limit the kernel kills instead of refusing.
@@ -148,9 +164,17 @@ void SegmentStore::spare(broker::SegmentId id) {
   if (const auto found = segments_.find(id); found != segments_.end()) found->second.spared = true;
 }
 
-void SegmentStore::retire(broker::SegmentId id) {
+std::uint64_t SegmentStore::retire(broker::SegmentId id) {
   auto node = segments_.extract(id);
-  if (node.empty()) return;
+  if (node.empty()) return 0;
+  const std::uint64_t size = node.mapped().size;
+  if (node.mapped().through_driver) {
+    driver_.run([segment = std::move(node.mapped().segment)]() mutable -> Task {
+      segment.reset();
+      return {};
+    });
+    return size;
+  }
   const std::uint64_t number = ++retirements_;
   unfinished_retirements_.insert(number);
   loop_.work([this, number, entry = std::move(node.mapped())]() mutable {
@@ -165,6 +189,7 @@ void SegmentStore::retire(broker::SegmentId id) {
       }
     });
   });
+  return size;
 }
 
 void SegmentStore::after_retirements(Task task) {

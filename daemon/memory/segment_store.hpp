@@ -6,29 +6,32 @@
 #include <set>
 
 #include "broker/state/records.hpp"
-#include "daemon/io/event_loop.hpp"
+#include "daemon/memory/driver_thread.hpp"
 #include "memory/provider.hpp"
 #include "memory/system_memory.hpp"
 
 namespace tensord::daemon {
 
-// The real memory behind the broker's segments. Committing and freeing it is slow, and happens on the workers.
+// The real memory behind the broker's segments. Committing and freeing it is slow, and happens on the workers, or for a
+// GPU on the driver's thread.
 class SegmentStore {
  public:
   // Called on the loop, with nothing if the segment is ready.
   using Done = std::function<void(std::optional<wire::Failure>)>;
 
-  SegmentStore(EventLoop& loop, unsigned workers);
+  SegmentStore(EventLoop& loop, unsigned workers, DriverThread& driver);
 
-  void add(broker::SegmentId id, broker::PoolId pool, memory::Provider& provider, std::uint64_t size, Done done);
+  void add(broker::SegmentId id, broker::PoolId pool, const std::shared_ptr<memory::Provider>& provider,
+           std::uint64_t size, Done done);
   // One that the daemon before had committed.
-  void adopt(broker::SegmentId id, std::unique_ptr<memory::Segment> segment, std::uint64_t size) {
-    segments_[id] = {std::move(segment), size};
+  void adopt(broker::SegmentId id, memory::Provider& provider, Fd file, std::uint64_t size) {
+    segments_[id] = {provider.adopt(std::move(file)), size, provider.traits().through_driver};
   }
   // Someone may use it without a hold, so retiring it only closes it.
   void spare(broker::SegmentId id);
-  void retire(broker::SegmentId id);
-  // Runs the task once all that has been retired so far is back with the system, which may be at once.
+  // Returns its size, or 0 if it was never made.
+  std::uint64_t retire(broker::SegmentId id);
+  // Runs the task once all host memory that has been retired so far is back with the system, which may be at once.
   void after_retirements(Task task);
 
   // While requests keep coming, committing leaves one core to them and their clients.
@@ -46,17 +49,21 @@ class SegmentStore {
   struct Entry {
     std::shared_ptr<memory::Segment> segment;
     std::uint64_t size = 0;
+    bool through_driver = false;
     bool spared = false;
   };
   struct Job;
 
   void create(const std::shared_ptr<Job>& job, memory::Provider& provider);
+  void create_on_device(const std::shared_ptr<Job>& job, const std::shared_ptr<memory::Provider>& provider);
   void commit_next_chunk(const std::shared_ptr<Job>& job, bool takes_last_core);
   void finish(const std::shared_ptr<Job>& job);
+  void deliver(Job& job);
   void require_headroom(std::uint64_t bytes) const;
 
   EventLoop& loop_;
   unsigned workers_;
+  DriverThread& driver_;
   memory::SystemMemory system_;
   // What is left alone for the daemon's own tables and for whoever shares its cgroup.
   std::uint64_t margin_;

@@ -2,7 +2,6 @@
 
 #include "daemon/common/log.hpp"
 #include "daemon/config/reload.hpp"
-#include "daemon/memory/device_pools.hpp"
 
 namespace tensord::daemon {
 
@@ -20,7 +19,6 @@ void Reloader::reload() {
     try {
       Config read = file_.read();
       require_reloadable(running, read);
-      place_on_devices(read.pools);
       next = std::move(read);
     } catch (const Error& error) {
       problem = error.what();

@@ -12,10 +12,6 @@ namespace {
 
 using journal::PoolIdentity;
 
-PoolIdentity identity_of(const PoolSettings& settings) {
-  return {settings.pool.name, settings.pool.memory, settings.pool.device};
-}
-
 Fd journal_file(Supervisor& supervisor, std::uint64_t number) {
   Fd file = supervisor.take(Kept::journal, number);
   if (file) return file;
@@ -36,19 +32,25 @@ std::optional<journal::Contents> read(journal::Journal& journal) {
   }
 }
 
-std::vector<PoolSettings> arrange(const std::vector<PoolIdentity>& before, std::vector<PoolSettings> configured) {
+// Whether a pool that needs a driver is still on its device is known only once that driver has started. Until then it
+// is taken to be.
+std::vector<PoolSettings> arrange(const std::vector<PoolIdentity>& before, const Config& config) {
+  const std::vector<PoolSettings> configured = pools_before_drivers(config);
   std::vector<PoolSettings> pools;
-  for (const PoolIdentity& identity : before) {
-    const auto same = std::ranges::find(configured, identity, identity_of);
-    if (same == configured.end()) {
-      pools.push_back(
-          {.pool = {.name = identity.name, .memory = identity.memory, .device = identity.device, .removed = true}});
-    } else {
-      pools.push_back(std::move(*same));
-      configured.erase(same);
-    }
+  std::set<std::string> placed;
+  for (const PoolIdentity& old : before) {
+    const auto same = std::ranges::find_if(configured, [&](const PoolSettings& settings) {
+      return settings.pool.name == old.name && settings.pool.memory == old.memory;
+    });
+    PoolSettings& settings = pools.emplace_back(
+        same != configured.end() ? *same : PoolSettings{.pool = {.name = old.name, .memory = old.memory}});
+    settings.pool.device = old.device;
+    settings.pool.removed = same == configured.end() && !(config.add_device_pools && needs_driver(old.memory));
+    if (same != configured.end()) placed.insert(old.name);
   }
-  pools.insert(pools.end(), configured.begin(), configured.end());
+  for (const PoolSettings& settings : configured) {
+    if (!placed.contains(settings.pool.name)) pools.push_back(settings);
+  }
   if (pools.size() > shared::kMaxPools) {
     fail(Code::invalid_argument, "with those that it has had since it was last empty, the daemon would have more than ",
          shared::kMaxPools, " pools; add fewer, or stop the service and start it again to begin empty");
@@ -75,7 +77,7 @@ RecoveredState recover_state(const Config& config, const std::string& identity, 
   found.revisions.begin_at(found.state.last_revision);
 
   std::vector<PoolIdentity> identities;
-  for (const PoolSettings& settings : arrange(before, all_pools(config))) {
+  for (const PoolSettings& settings : arrange(before, config)) {
     const std::size_t id = found.pools.size();
     Fd table = supervisor.take(Kept::control_table, id);
     // The table of another pool must not go to this one's users.
@@ -83,12 +85,9 @@ RecoveredState recover_state(const Config& config, const std::string& identity, 
       table.reset();
       supervisor.forget(Kept::control_table, id);
     }
-    if (!table) {
-      table = sealed_memfd("tensord-control", shared::kControlTableBytes);
-      supervisor.keep(Kept::control_table, id, table.get());
-    }
+    if (!table) table = new_control_table(supervisor, id);
     found.pools.emplace_back(settings, identity, std::move(table));
-    identities.push_back(identity_of(settings));
+    identities.push_back(found.pools.back().identity());
     if (settings.pool.removed && found.state.pools[id].reserved != 0) {
       log::warning("pool ", quote(settings.pool.name), " of ", to_string(settings.pool.memory),
                    " is no longer in the config; what it holds stays until it is removed or released");

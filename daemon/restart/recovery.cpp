@@ -34,7 +34,7 @@ void Recovery::recover_segments(const broker::State& state, const std::string& i
   for (const auto& [id, segment] : state.segments) {
     if (!segment.committed) continue;
     if (Fd file = parts_.supervisor.take(Kept::segment, id)) {
-      parts_.segments.adopt(id, parts_.pools[segment.pool].provider().adopt(std::move(file)), segment.size);
+      parts_.segments.adopt(id, *parts_.pools[segment.pool].provider(), std::move(file), segment.size);
       posix_names.insert(parts_.segments.segment(id).shm_name());
     } else {
       found_.lost.insert(id);

@@ -42,7 +42,7 @@ struct Page {
 
   std::uint64_t format;
   std::uint64_t crashed;
-  std::array<ThreadSlot, 16> slots;  // The loop's, and one for each worker.
+  std::array<ThreadSlot, 16> slots;  // The loop's, the driver's, and one for each worker.
   std::array<Entry, 64> entries;
 };
 constexpr std::uint64_t kPageBytes = 8 * kKiB;
@@ -94,6 +94,7 @@ std::string describe(const Suspect& suspect) {
     case Suspect::Kind::request: return cat("request ", suspect.number, " of client ", suspect.owner);
     case Suspect::Kind::departure: return cat("the end of client ", suspect.owner);
     case Suspect::Kind::segment: return cat("a new segment of ", format_bytes(suspect.number));
+    case Suspect::Kind::probe: return "starting a driver";
     default: return cat("a one-way request of client ", suspect.owner);
   }
 }

@@ -22,6 +22,7 @@ struct Suspect {
     one_way_on_lifeline = 4,    // The client; the request's number there.
     departure = 5,              // The client.
     segment = 6,                // The pool; the size.
+    probe = 7,
   };
 
   Kind kind = Kind::none;

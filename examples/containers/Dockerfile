@@ -7,10 +7,12 @@ WORKDIR /src
 COPY scripts/install-packages scripts/
 RUN scripts/install-packages python3-venv python3-dev
 COPY . .
-RUN scripts/wheel && python3 -m venv /opt/tensord && /opt/tensord/bin/pip install --no-cache-dir dist/tensord-*.whl
+RUN python3 -m venv /opt/tensord && /opt/tensord/bin/pip install --no-cache-dir .
 
 FROM debian:12-slim
-RUN apt-get update && apt-get install -y --no-install-recommends python3 && rm -rf /var/lib/apt/lists/* \
+RUN apt-get update && apt-get install -y --no-install-recommends \
+      python3 libprotobuf-lite32 libspdlog1.10 libtomlplusplus3 \
+    && rm -rf /var/lib/apt/lists/* \
     && install -d -o 7400 -g 7400 /run/tensord
 COPY --from=build /opt/tensord /opt/tensord
 COPY examples/containers/tensord.toml /etc/tensord/tensord.toml

@@ -16,12 +16,13 @@ constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
 // Reserves `size` bytes of addresses that are congruent to `offset` modulo a huge page, or returns null.
 std::byte* reserve_aligned(std::uint64_t offset, std::uint64_t size) {
-  void* reserved = ::mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* reserved =
+      ::mmap(nullptr, size + huge_page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (reserved == MAP_FAILED) return nullptr;
-  const std::uint64_t lead = (offset - reinterpret_cast<std::uintptr_t>(reserved)) % kHugePage;
+  const std::uint64_t lead = (offset - reinterpret_cast<std::uintptr_t>(reserved)) % huge_page_size();
   std::byte* start = static_cast<std::byte*>(reserved) + lead;
   if (lead != 0) ::munmap(reserved, lead);
-  ::munmap(start + size, kHugePage - lead);
+  ::munmap(start + size, huge_page_size() - lead);
   return start;
 }
 
@@ -58,9 +59,14 @@ void punch_hole(int fd, std::uint64_t offset, std::uint64_t size) {
   ::fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(size));
 }
 
+bool can_punch_holes() {
+  const Fd file = sealed_memfd("tensord", page_size());
+  return ::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(page_size())) == 0;
+}
+
 MappedFile::MappedFile(int fd, std::uint64_t offset, std::uint64_t size, Access access) {
   size = round_up(size, page_size());
-  std::byte* place = size >= kHugePage && fd >= 0 ? reserve_aligned(offset, size) : nullptr;
+  std::byte* place = size >= huge_page_size() && fd >= 0 ? reserve_aligned(offset, size) : nullptr;
   const int sharing = access == Access::copy_on_write ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
   void* mapped = ::mmap(place, size, access == Access::read ? PROT_READ : PROT_READ | PROT_WRITE,
                         sharing | (fd < 0 ? MAP_ANONYMOUS : 0) | (place != nullptr ? MAP_FIXED : 0), fd,

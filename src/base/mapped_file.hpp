@@ -16,6 +16,8 @@ bool is_sealed_memfd(int fd, std::uint64_t size);
 Fd reopen(int fd, bool writable);
 // Frees the file's pages, also under mappings of it, which read zeros afterwards.
 void punch_hole(int fd, std::uint64_t offset, std::uint64_t size);
+// Some sandboxes, such as gVisor, refuse it.
+bool can_punch_holes();
 
 // Owns a mapping of a file. One of a huge page or more is aligned to it, or the kernel would map it in small pages.
 class MappedFile {

@@ -11,7 +11,6 @@ inline constexpr std::uint64_t kGiB = 1024 * kMiB;
 
 // Where buffers, and the tensors packed into one, start. DLPack consumers expect it.
 inline constexpr std::uint64_t kAlignment = 256;
-inline constexpr std::uint64_t kHugePage = 2 * kMiB;
 
 // No size or offset is larger (1 PiB), so that sums of a few of them cannot overflow.
 inline constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 50;
@@ -25,6 +24,8 @@ constexpr bool fits_for_reuse(std::uint64_t size, std::uint64_t wanted) {
 }
 
 std::uint64_t page_size();
+// 2 MiB with pages of 4 KiB, but 512 MiB with pages of 64 KiB, as on Grace.
+std::uint64_t huge_page_size();
 
 // "512 B", "1.5 KiB", "336.5 MiB".
 std::string format_bytes(std::uint64_t bytes);

@@ -106,6 +106,14 @@ void Broker::reconfigure(const std::vector<PoolConfig>& pools, const UserLimits&
   finish_event();
 }
 
+void Broker::set_pools(std::vector<PoolConfig> pools, std::vector<shared::ControlCell*> control_tables) {
+  const bool has_grown = pools.size() > context_.pool_count();
+  context_.set_pools(std::move(pools), std::move(control_tables));
+  context_.waits().wake({Topic::Kind::pools});
+  // A sender lends only from the pools that its links' rights list.
+  if (has_grown) channels_.tell_all_ends();
+}
+
 MetricsSnapshot Broker::metrics(const Peer& asker, Nanos now) {
   begin_event(now);
   MetricsSnapshot snapshot = status_report_.metrics(asker);

@@ -55,6 +55,14 @@ class Broker {
   // The same pools under new rules. What is already held stays, also beyond a limit or a right.
   void reconfigure(const std::vector<PoolConfig>& pools, const UserLimits& limits, Nanos linger, Nanos now);
 
+  // From now until set_pools(), a listing of the pools waits.
+  void await_pools() { context_.await_pools(); }
+  // The same pools, and perhaps more behind them. It is no event and makes no record, so that the journal can have them
+  // before any record names one. Follow it with advance().
+  void set_pools(std::vector<PoolConfig> pools, std::vector<shared::ControlCell*> control_tables);
+  [[nodiscard]] bool awaits_pools() const { return context_.settings().pools_awaited; }
+  [[nodiscard]] const std::vector<PoolConfig>& pools() const { return context_.settings().pools; }
+
   // Hash tables do not shrink by themselves.
   void shrink_tables() { context_.shrink_tables(); }
 
@@ -70,6 +78,7 @@ class Broker {
   [[nodiscard]] Nanos next_deadline() const;
   [[nodiscard]] wire::Welcome welcome(ClientId client) const;
   [[nodiscard]] bool may_write(ClientId client, PoolId pool) const { return access_.may_write(client, pool); }
+  [[nodiscard]] shared::Ledger ledger_of(ClientId client) const { return context_.ledger(client); }
   [[nodiscard]] const State& state() const { return context_.state(); }
   // The caller empties it.
   Output& output() { return context_.output(); }

@@ -33,6 +33,9 @@ struct PoolConfig {
   bool readers_may_block = false;
   // An earlier daemon had it, and it stays only for what is still in it.
   bool removed = false;
+  // Allocations wait while its driver is starting, and are refused while there is a fault.
+  bool starting = false;
+  std::string fault{};
 };
 
 }  // namespace tensord::broker

@@ -26,6 +26,10 @@ struct Settings {
   // One for each segment and kDescriptorsPerClient for each client.
   std::uint64_t descriptors = 1024;
   UserLimits limits;
+  // While the server is still looking for devices, which may bring further pools.
+  bool pools_awaited = false;
+  // If set, it gives the bytes of a pool's retired segments that clients keep by mapping them.
+  std::function<std::uint64_t(PoolId)> stale_bytes;
   // If set, it is shown each call that has waited before that is served again, and null afterwards.
   std::function<void(const Call*)> on_woken;
 };

@@ -20,6 +20,8 @@ struct DeviceInfo {
 
 // The driver's handle for a queue of work. Null is the device's default stream.
 using Stream = void*;
+// Stands for all streams of a device, as the stream of a fence and as either of an order.
+inline void* const kAllStreams = reinterpret_cast<Stream>(~std::uintptr_t{0});
 
 // `count` runs of `width` bytes on a device, each `pitch` after the one before. On the host they lie back to back.
 struct Rows {
@@ -56,6 +58,7 @@ class Device {
   virtual void require_own(Stream stream) = 0;
   // Throws while a graph is being captured on the stream: what is queued there is recorded, not run.
   virtual void require_running(Stream stream) = 0;
+  [[nodiscard]] virtual bool is_capturing(Stream stream) = 0;
   // What is queued on `later` from now on waits for what is on `earlier` now.
   virtual void order(Stream earlier, Stream later) = 0;
   // The end of what is on the stream now, or null if that is nothing.
@@ -77,8 +80,9 @@ class DeviceMapper : public Mapper {
  public:
   // A device is named after it, as in "cuda:0".
   [[nodiscard]] virtual Memory memory() const = 0;
-  // Its DLDeviceType.
+  // The DLDeviceType of its tensors, and whether it can use others' memory of a type.
   [[nodiscard]] virtual std::int32_t dlpack_type() const = 0;
+  [[nodiscard]] virtual bool takes_dlpack_type(std::int32_t type) const = 0;
 
   [[nodiscard]] virtual const std::vector<DeviceInfo>& visible() const = 0;
   [[nodiscard]] virtual const DeviceInfo& find(int ordinal) const = 0;

@@ -34,6 +34,8 @@ class Mapping {
   [[nodiscard]] virtual std::byte* data() const = 0;
   // Null if the CPU can address it.
   [[nodiscard]] virtual Device* device() const { return nullptr; }
+  // Whether another device of its kind can address it too.
+  [[nodiscard]] virtual bool is_open_to(const Device& /*peer*/) const { return false; }
 
   // Whether a device reads or writes it behind the CPU's back. If not, the calls below do nothing and are skipped.
   [[nodiscard]] virtual bool shared_with_device() const { return false; }

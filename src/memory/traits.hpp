@@ -16,6 +16,10 @@ struct Traits {
   bool read_only_descriptor = true;
   // False where a dead process's writes may still land, as a GPU's do.
   bool reusable_after_writer_death = true;
+  // False where a retired segment's memory stays until every client has unmapped it.
+  bool discardable = true;
+  // Its segments are made and freed by a device's driver, which may be slow or hang.
+  bool through_driver = false;
   // Someone else's memory: it goes back with its last holder and is never pooled.
   bool foreign = false;
 };

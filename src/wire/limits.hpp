@@ -15,7 +15,9 @@ inline constexpr std::uint32_t kVersion = 1;
 // Hello.features
 inline constexpr std::string_view kExpire = "expire";
 inline constexpr std::string_view kForkWithLoans = "fork-with-loans";
-inline constexpr std::array kFeatures{kExpire, kForkWithLoans};
+inline constexpr std::string_view kLatePools = "late-pools";
+inline constexpr std::string_view kRetirements = "retirements";
+inline constexpr std::array kFeatures{kExpire, kForkWithLoans, kLatePools, kRetirements};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;

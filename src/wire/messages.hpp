@@ -98,6 +98,7 @@ struct Attachment {
   std::uint64_t size = 0;
   bool writable = false;
   std::string shm_name;
+  bool keeps_memory = false;
   bool operator==(const Attachment&) const = default;
 };
 

@@ -21,7 +21,7 @@ constexpr unsigned kTraitCombinations = 64;
 memory::Traits traits_of(std::uint64_t bits) {
   const auto bit = [&](int index) { return (bits >> index & 1) != 0; };
   return {.granule = bit(0) ? 512 * kKiB : 4 * kKiB,
-          .fast_granule = kHugePage,
+          .fast_granule = 2 * kMiB,
           .divisible = !bit(1),
           .zeroed_by_system = !bit(2),
           .read_only_descriptor = !bit(3),

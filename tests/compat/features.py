@@ -53,7 +53,20 @@ def fork_with_a_message_on_loan(client):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
+def ask_for_a_pool_that_never_comes(client):
+    with pytest.raises(tensord.NotFound, match="missing"):
+        client.empty(1, pool="missing")
+
+
+def use_memory_after_a_trim(client):
+    client.zeros(4 << 20, "uint8").close()
+    assert client.trim() >= 4 << 20
+    assert not client.zeros(4 << 20, "uint8").numpy().any()
+
+
 FEATURES = [
+    Feature("late-pools", fallbacks=[ask_for_a_pool_that_never_comes]),
+    Feature("retirements", ["Attachment.keeps_memory"], fallbacks=[use_memory_after_a_trim]),
     Feature("expire", ["Request.expire"], fallbacks=[wait_that_the_daemon_reads_late]),
     Feature("fork-with-loans", ["Fork.first_loan", "Fork.loans"], fallbacks=[fork_with_a_message_on_loan]),
 ]

@@ -8,13 +8,6 @@
 namespace tensord::test {
 namespace {
 
-std::function<void()> with_driver(const std::vector<std::string>& environment) {
-  return [environment] {
-    export_cuda_driver();
-    for (const std::string& setting : environment) ::putenv(::strdup(setting.c_str()));
-  };
-}
-
 std::vector<std::string> gpu_pools(const Daemon& daemon) {
   std::vector<std::string> pools;
   for (const PoolInfo& pool : daemon.connect().pools()) {
@@ -28,7 +21,7 @@ TEST(CudaDaemon, HasAPoolForEachGpuThatWorks) {
   using Pools = std::vector<std::string>;
   EXPECT_EQ(gpu_pools(Daemon("", with_driver({}))), (Pools{"cuda0 512 MiB", "cuda1 512 MiB"}));
   // Its attributes say that it works.
-  const Daemon one("", with_driver({"CUDA_DOUBLE_FAIL=cuMemExportToShareableHandle:1:801"}));
+  const Daemon one("", with_driver({"CUDA_DOUBLE_FAIL=cuMemExportToShareableHandle:1:801", "CUDA_DOUBLE_LACKS=110"}));
   EXPECT_EQ(gpu_pools(one), Pools{"cuda1 512 MiB"});
   EXPECT_TRUE(contains(one.log(), "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0 cannot share memory"));
   EXPECT_EQ(gpu_pools(Daemon("", with_driver({"CUDA_VISIBLE_DEVICES="}))), Pools{});
@@ -50,15 +43,29 @@ TEST(CudaDaemon, SharesAreOfTheGpuThatThePoolNames) {
   EXPECT_EQ(daemon.pool().capacity_bytes, 48 * kMiB);
 }
 
-TEST(CudaDaemon, DoesNotStartWithoutTheGpuThatItsConfigNames) {
+TEST(CudaDaemon, ServesItsOtherPoolsWithoutTheGpuThatItsConfigNamesAndSaysWhy) {
   ONLY_ON_THE_DOUBLE();
-  const auto start = [](const std::string& device, const std::vector<std::string>& environment) {
-    const Daemon daemon(cat("[pool.gpu]\nmemory = 'cuda'\ndevice = '", device, "'"), with_driver(environment));
+  const auto expect_fault = [](const std::string& words, const std::string& device,
+                               const std::vector<std::string>& environment) {
+    const Daemon daemon(cat("[pool.gpu]\nmemory = 'cuda'\ndevice = '", device, "'\n", pool_config("8MiB")),
+                        with_driver(environment));
+    const Client client = connect_with_cuda(daemon.socket());
+    EXPECT_ERROR(unsupported, words, allocate(client, 1, {.pool = "gpu"}));
+    EXPECT_ERROR(unsupported, words, allocate(client, 1, kGpu));
+    EXPECT_EQ(allocate(client, 1).pool(), "default");
+    EXPECT_TRUE(contains(daemon.log(), words));
+
+    std::vector<std::string> check{program("tensord"), "--check-config", "--config", daemon.folder() / "tensord.toml"};
+    std::vector<std::string> settings = environment;
+    settings.push_back(cat("LD_LIBRARY_PATH=", program("../tests/cuda_double")));
+    EXPECT_TRUE(contains(run(check, settings).err, words));
+    check.emplace_back("--skip-drivers");
+    EXPECT_EQ(run(check, settings).status, 0);
   };
-  EXPECT_ERROR(unavailable, "pool 'gpu': there is no cuda:2: this process sees 2 GPUs", start("cuda:2", {}));
-  EXPECT_ERROR(unavailable, "cannot see GPU-c2", start("GPU-c2", {}));
-  EXPECT_ERROR(unavailable, "no virtual memory management", start("cuda:0", {"CUDA_DOUBLE_LACKS=102"}));
-  EXPECT_ERROR(unavailable, "finds none", start("cuda:0", {"CUDA_VISIBLE_DEVICES="}));
+  expect_fault("there is no cuda:2: this process sees 2 GPUs", "cuda:2", {});
+  expect_fault("cannot see GPU-c2", "GPU-c2", {});
+  expect_fault("no virtual memory management", "cuda:0", {"CUDA_DOUBLE_LACKS=102"});
+  expect_fault("finds none", "cuda:0", {"CUDA_VISIBLE_DEVICES="});
 }
 
 TEST(CudaDaemon, MakesNoContextAndGivesMemoryBack) {
@@ -112,6 +119,19 @@ TEST(CudaDaemon, StartedOnDemandServesGpusThatItsFirstClientCannotSee) {
   const Client client = connect_with_cuda(socket);
   const AtExit stop([pid = client.status().pid] { ::kill(pid, SIGTERM); });
   EXPECT_EQ(allocate(client, 1, kGpu).pool(), "cuda0");
+}
+
+TEST(CudaDaemon, StartedOnDemandKeepsItsFirstClientsMigInstance) {
+  ONLY_ON_THE_DOUBLE();
+  const TempDir folder;
+  const std::string socket = folder / "tensord.sock";
+  const Outcome started =
+      run({program("tensord"), "--on-demand", "--idle-exit=60", "--socket", socket},
+          {cat("LD_LIBRARY_PATH=", program("../tests/cuda_double")), "CUDA_VISIBLE_DEVICES=MIG-b1"});
+  ASSERT_EQ(started.status, 0) << started.err;
+  const Client client = connect_with_cuda(socket);
+  const AtExit stop([pid = client.status().pid] { ::kill(pid, SIGTERM); });
+  EXPECT_EQ(allocate(client, 1, {.pool = "cuda0"}).device(), "cuda:1");
 }
 
 }  // namespace

@@ -25,6 +25,34 @@ inline std::string gpu_config(std::string_view capacity = "64MiB", std::string_v
   return cat("[pool.gpu]\nmemory = 'cuda'\ncapacity = '", capacity, "'\n", pool_config("64MiB", more));
 }
 
+inline std::function<void()> with_driver(const std::vector<std::string>& environment) {
+  return [environment] {
+    export_cuda_driver();
+    for (const std::string& setting : environment) ::putenv(::strdup(setting.c_str()));
+  };
+}
+
+// With its setting in a process's environment, the double's function of this name does not return there while it is
+// held.
+class HeldCall {
+ public:
+  explicit HeldCall(std::string function) : function_(std::move(function)) { hold(); }
+
+  [[nodiscard]] std::string setting() const { return cat("CUDA_DOUBLE_HOLD=", function_, ":", folder_ / "held"); }
+  [[nodiscard]] bool is_reached() const {
+    return eventually([this] { return std::filesystem::exists(folder_ / "held.reached"); });
+  }
+  void hold() {
+    std::filesystem::remove(folder_ / "held.reached");
+    folder_.write("held", "");
+  }
+  void release() { std::filesystem::remove(folder_ / "held"); }
+
+ private:
+  std::string function_;
+  TempDir folder_;
+};
+
 inline Client connect_with_cuda(const std::string& socket) {
   load_cuda_driver();
   return connect({.socket = socket});

@@ -52,8 +52,8 @@ TEST(CudaApi, FunctionsTakeWhatTheToolkitDeclares) {
 }
 
 TEST(CudaApi, StructsHaveTheToolkitsLayout) {
-#define SAME_PLACE(type, field)                                           \
-  EXPECT_EQ(offsetof(ours::type, field), offsetof(::type, field));        \
+#define SAME_PLACE(type, field)                                    \
+  EXPECT_EQ(offsetof(ours::type, field), offsetof(::type, field)); \
   EXPECT_EQ(sizeof(ours::type{}.field), sizeof(::type{}.field)) << #field
   SAME_PLACE(CUuuid, bytes);
   SAME_PLACE(CUmemAccessDesc, location.type);

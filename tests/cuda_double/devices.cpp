@@ -35,7 +35,9 @@ unsigned char uuid_byte(int gpu) { return 0xa0 + 0x11 * gpu; }
 
 int gpu_named(const std::string& name) {
   for (int gpu = 0; gpu < kGpus; ++gpu) {
-    if (name == std::to_string(gpu) || name.starts_with(gpu == 0 ? "GPU-a0" : "GPU-b1")) return gpu;
+    if (name == std::to_string(gpu) ||
+        ((name.starts_with("GPU-") || name.starts_with("MIG-")) && name.substr(4, 2) == (gpu == 0 ? "a0" : "b1")))
+      return gpu;
   }
   return -1;
 }
@@ -50,10 +52,19 @@ void read_environment(State& all) {
   for (const std::string& bytes : split("CUDA_DOUBLE_GRANULARITY", ',')) all.granularity = std::stoull(bytes);
   for (const std::string& bytes : split("CUDA_DOUBLE_MEMORY", ',')) all.capacity = std::stoull(bytes);
   for (const std::string& number : split("CUDA_DOUBLE_LACKS", ',')) all.lacking.insert(std::stoi(number));
+  all.peers = std::getenv("CUDA_DOUBLE_PEERS") != nullptr;
+  all.old = std::getenv("CUDA_DOUBLE_OLD") != nullptr;
   if (const auto parts = split("CUDA_DOUBLE_FAIL", ':'); parts.size() == 3)
     all.failures[{parts[0], std::stoull(parts[1])}] = static_cast<CUresult>(std::stoi(parts[2]));
   if (const char* path = std::getenv("CUDA_DOUBLE_LOG"))
     all.log = ::open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+}
+
+void wait_while_held(const char* name) {
+  const std::vector<std::string> parts = split("CUDA_DOUBLE_HOLD", ':');
+  if (parts.size() != 2 || parts[0] != name || ::access(parts[1].c_str(), F_OK) != 0) return;
+  ::close(::open((parts[1] + ".reached").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+  while (::access(parts[1].c_str(), F_OK) == 0) ::usleep(1000);
 }
 
 }  // namespace
@@ -73,6 +84,7 @@ void die(const char* why) {
 }
 
 CUresult call(const char* name, const std::function<void()>& body) {
+  wait_while_held(name);
   State& all = state();
   const std::lock_guard lock(all.mutex);
   const bool is_init = std::strcmp(name, "cuInit") == 0;
@@ -141,6 +153,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     gpu_at(device);
     *value = attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED || state().lacking.contains(attribute) ? 0 : 1;
   });
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  return call(__func__, [&] { *can = gpu_at(device) != gpu_at(peer) && state().peers ? 1 : 0; });
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {

@@ -5,6 +5,7 @@
 // - It refuses what cuda.h forbids, and aborts on what cuda.h leaves undefined, such as a stale handle, or unmapping
 //   memory that queued work needs.
 // - The CPU cannot read its addresses, and new memory is not zero.
+// - Memory counts against its maker until no process has a handle, descriptor or mapping of it.
 // - Streams run late: when they are waited for, or an event is asked about for the second time. A host function runs
 //   only when it is waited for, so it holds up all that is queued behind it.
 //
@@ -14,6 +15,9 @@
 //   CUDA_DOUBLE_MEMORY=BYTES          how much one process can create on each GPU
 //   CUDA_DOUBLE_LACKS=N,N             the attributes that are 0
 //   CUDA_DOUBLE_FAIL=NAME:NTH:CODE    the NTH call of the function gives this code
+//   CUDA_DOUBLE_HOLD=NAME:FILE        calls of the function wait while the file exists, having made FILE.reached
+//   CUDA_DOUBLE_PEERS=1               the two GPUs can access each other's memory
+//   CUDA_DOUBLE_OLD=1                 it cannot record an event for a whole context, as before driver 555
 //   CUDA_DOUBLE_LOG=FILE              gets the name of each call
 
 #pragma GCC visibility push(default)
@@ -73,7 +77,7 @@ struct Allocation {
   std::size_t size = 0;
   std::byte* bytes = nullptr;
   int fd = -1;
-  bool created_here = false;
+  bool for_rdma = false;
   bool exportable = false;
 };
 
@@ -86,6 +90,13 @@ struct Range {
 };
 using Ranges = std::map<std::uintptr_t, std::shared_ptr<Range>>;
 
+// Memory that this process has made. All its descriptors and mappings, in any process, share a lock on its file.
+struct Created {
+  int gpu = 0;
+  std::size_t size = 0;
+  int own_view = -1;  // Of that file, to try the lock with.
+};
+
 struct State {
   std::mutex mutex;
   std::condition_variable host_function_ended;
@@ -94,18 +105,22 @@ struct State {
   std::size_t granularity = 2 << 20;
   std::size_t capacity = 1 << 30;
   std::set<int> lacking;
+  bool peers = false;
+  bool old = false;
   int log = -1;
   std::map<std::string, std::uint64_t> calls;
   std::map<std::pair<std::string, std::uint64_t>, CUresult> failures;
 
   std::array<CUctx_st, kGpus> contexts;
-  std::array<std::size_t, kGpus> created_bytes{};
+  std::vector<Created> created;
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<Allocation>> handles;
   CUmemGenericAllocationHandle last_handle = 0;
   std::map<std::uintptr_t, std::size_t> reservations;
   Ranges mappings;
   Ranges pinned;
   std::set<CUstream_st*> streams;
+  // The last work of streams that were destroyed, which still runs.
+  std::vector<std::pair<CUctx_st*, std::shared_ptr<Work>>> orphans;
   std::set<CUevent_st*> events;
 };
 

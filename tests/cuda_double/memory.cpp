@@ -1,6 +1,7 @@
 // Virtual memory, pinned memory and copies.
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@ namespace {
 struct Header {
   std::uint64_t magic = 0x616475632d6f6e;
   std::int64_t gpu = 0;
+  std::int64_t for_rdma = 0;
 };
 
 // Tells an exported descriptor and its duplicates from one that was opened again, which the driver would not know.
@@ -31,19 +33,33 @@ void map_bytes(Allocation& allocation) {
   allocation.bytes = static_cast<std::byte*>(bytes);
 }
 
-std::shared_ptr<Allocation> create(int gpu, std::size_t size) {
-  require(size <= state().capacity - state().created_bytes.at(gpu), CUDA_ERROR_OUT_OF_MEMORY);
+int open_again(pid_t owner, int fd) {
+  return ::open(("/proc/" + std::to_string(owner) + "/fd/" + std::to_string(fd)).c_str(), O_RDWR | O_CLOEXEC);
+}
+
+std::size_t bytes_in_use(int gpu) {
+  std::erase_if(state().created, [](const Created& created) {
+    return ::flock(created.own_view, LOCK_EX | LOCK_NB) == 0 && ::close(created.own_view) == 0;
+  });
+  std::size_t bytes = 0;
+  for (const Created& created : state().created) bytes += created.gpu == gpu ? created.size : 0;
+  return bytes;
+}
+
+std::shared_ptr<Allocation> create(int gpu, std::size_t size, bool for_rdma = false) {
+  require(size <= state().capacity - bytes_in_use(gpu), CUDA_ERROR_OUT_OF_MEMORY);
   auto allocation = std::make_shared<Allocation>();
   allocation->gpu = gpu;
   allocation->size = size;
-  allocation->created_here = true;
-  state().created_bytes.at(gpu) += size;
+  allocation->for_rdma = for_rdma;
   allocation->fd = ::memfd_create("cuda-double", MFD_CLOEXEC);
-  const Header header{.gpu = gpu};
+  const Header header{.gpu = gpu, .for_rdma = for_rdma ? 1 : 0};
   require(::ftruncate(allocation->fd, static_cast<off_t>(page() + size)) == 0 &&
               ::pwrite(allocation->fd, &header, sizeof header, 0) == sizeof header,
           CUDA_ERROR_OUT_OF_MEMORY);
   ::lseek(allocation->fd, kPosition, SEEK_SET);
+  ::flock(allocation->fd, LOCK_SH);
+  state().created.push_back({gpu, size, open_again(::getpid(), allocation->fd)});
   map_bytes(*allocation);
   std::memset(allocation->bytes, 0xa5, size);
   return allocation;
@@ -61,10 +77,27 @@ std::uintptr_t reserve(std::size_t size, std::size_t alignment) {
   return number(start + before);
 }
 
+CUdeviceptr map_whole(const std::shared_ptr<Allocation>& allocation) {
+  const auto range = std::make_shared<Range>(Range{allocation->size, allocation});
+  range->access.at(context().gpu) = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  const CUdeviceptr address = reserve(range->size, page());
+  state().mappings[address] = range;
+  return address;
+}
+
+struct IpcHandle {
+  pid_t owner;
+  int fd;
+  std::size_t size;
+};
+
 int gpu_of(const CUmemAllocationProp* properties) {
   CUmemAllocationProp rest = *properties;
   require(rest.type == CU_MEM_ALLOCATION_TYPE_PINNED && rest.location.type == CU_MEM_LOCATION_TYPE_DEVICE);
   require(rest.requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  require(std::exchange(rest.allocFlags.gpuDirectRDMACapable, 0) == 0 ||
+              !state().lacking.contains(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+          CUDA_ERROR_INVALID_DEVICE);
   const decltype(rest.allocFlags) none{};
   require(rest.win32HandleMetaData == nullptr && std::memcmp(&rest.allocFlags, &none, sizeof none) == 0);
   return gpu_at(rest.location.id);
@@ -145,7 +178,6 @@ void copy_run(CUDA_MEMCPY2D what, std::size_t size, CUstream stream) {
 Allocation::~Allocation() {
   if (bytes != nullptr) ::munmap(bytes, size);
   if (fd >= 0) ::close(fd);
-  if (created_here) state().created_bytes[gpu] -= size;
 }
 
 std::pair<std::uintptr_t, std::shared_ptr<Range>> range_of(const Ranges& ranges, std::uintptr_t first,
@@ -184,7 +216,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size, con
     require(!state().lacking.contains(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
             CUDA_ERROR_NOT_SUPPORTED);
     require(flags == 0 && size != 0 && size % state().granularity == 0);
-    const auto allocation = create(gpu_of(properties), size);
+    const auto allocation = create(gpu_of(properties), size, properties->allocFlags.gpuDirectRDMACapable != 0);
     allocation->exportable = properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     state().handles[*handle = ++state().last_handle] = allocation;
   });
@@ -219,6 +251,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
     require(::pread(allocation->fd, &header, sizeof header, 0) == sizeof header && header.magic == Header().magic &&
             ::lseek(allocation->fd, 0, SEEK_CUR) == kPosition && ::fstat(allocation->fd, &status) == 0);
     allocation->gpu = static_cast<int>(header.gpu);
+    allocation->for_rdma = header.for_rdma != 0;
     require(std::ranges::count(state().visible, allocation->gpu) != 0, CUDA_ERROR_INVALID_DEVICE);
     allocation->size = status.st_size - page();
     map_bytes(*allocation);
@@ -262,9 +295,9 @@ CUresult cuMemSetAccess(CUdeviceptr address, std::size_t size, const CUmemAccess
     for (std::size_t at = 0; at < count; ++at) {
       require(access[at].location.type == CU_MEM_LOCATION_TYPE_DEVICE);
       Range& mapping = *whole_mapping(address, size)->second;
-      // The two GPUs are not peers.
-      require(gpu_at(access[at].location.id) == mapping.allocation->gpu, CUDA_ERROR_INVALID_DEVICE);
-      mapping.access.at(mapping.allocation->gpu) = access[at].flags;
+      const int gpu = gpu_at(access[at].location.id);
+      require(gpu == mapping.allocation->gpu || state().peers, CUDA_ERROR_INVALID_DEVICE);
+      mapping.access.at(gpu) = access[at].flags;
     }
   });
 }
@@ -281,12 +314,43 @@ CUresult cuMemUnmap(CUdeviceptr address, std::size_t size) {
 CUresult cuMemAlloc_v2(CUdeviceptr* address, std::size_t size) {
   return call(__func__, [&] {
     require(size != 0);
-    size = (size + page() - 1) / page() * page();
-    const auto range = std::make_shared<Range>(Range{size, create(context().gpu, size)});
-    range->access.at(context().gpu) = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    state().mappings[*address = reserve(size, page())] = range;
+    *address = map_whole(create(context().gpu, (size + page() - 1) / page() * page()));
   });
 }
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  return call(__func__, [&] {
+    const auto range = range_of(state().mappings, address, 1).second;
+    require(range && attribute == CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE);
+    *static_cast<int*>(value) = range->allocation->for_rdma ? 1 : 0;
+  });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  return call(__func__, [&] {
+    require(state().mappings.contains(address));
+    const Allocation& allocation = *state().mappings.at(address)->allocation;
+    const IpcHandle ours{::getpid(), allocation.fd, allocation.size};
+    *handle = {};
+    std::memcpy(handle, &ours, sizeof ours);
+  });
+}
+
+CUresult cuIpcOpenMemHandle_v2(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
+  return call(__func__, [&] {
+    IpcHandle theirs{};
+    std::memcpy(&theirs, &handle, sizeof theirs);
+    require(theirs.owner != ::getpid(), CUDA_ERROR_INVALID_CONTEXT);
+    const auto allocation = std::make_shared<Allocation>();
+    allocation->gpu = context().gpu;
+    allocation->size = theirs.size;
+    allocation->fd = open_again(theirs.owner, theirs.fd);
+    map_bytes(*allocation);
+    *address = map_whole(allocation);
+  });
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return cuMemFree_v2(address); }
 
 CUresult cuMemFree_v2(CUdeviceptr address) {
   return call(__func__, [&] {

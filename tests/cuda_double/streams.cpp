@@ -123,6 +123,21 @@ CUstream_st& running(CUstream handle) {
   return stream;
 }
 
+// It breaks every capture in the context, whatever the thread's mode.
+WorkRef mark_all_of(const CUctx_st& owner) {
+  auto mark = std::make_shared<Work>();
+  for (CUstream_st* stream : state().streams) {
+    if (stream->context != &owner) continue;
+    break_capture_if(captures(stream), stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    mark->after.push_back(stream->last);
+  }
+  std::erase_if(state().orphans, [](const auto& orphan) { return !orphan.second || orphan.second->done; });
+  for (const auto& [of, work] : state().orphans) {
+    if (of == &owner) mark->after.push_back(work);
+  }
+  return mark;
+}
+
 }  // namespace
 
 void unsafe_during_capture() {
@@ -153,6 +168,7 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
   return call(__func__, [&] {
     static auto* const destroyed = new std::vector<CUstream>;
     destroyed->push_back(&find(stream));
+    state().orphans.emplace_back(stream->context, stream->last);
     state().streams.erase(stream);
   });
 }
@@ -226,6 +242,28 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     *event = {event->context, mark, false, mark ? nullptr : &find(stream)};
   });
 }
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+  return call(__func__, [&] {
+    require(!state().old, CUDA_ERROR_NOT_SUPPORTED);
+    require(find(event).context == context, CUDA_ERROR_INVALID_HANDLE);
+    *event = {context, mark_all_of(*context)};
+  });
+}
+
+CUresult cuCtxSynchronize() {
+  return call(__func__, [&] { finish(context(), mark_all_of(context()), Effort::all); });
+}
+
+// Only the benchmarks use these two, so the event that is opened is simply complete.
+CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
+  return call(__func__, [&] {
+    find(event);
+    *handle = {};
+  });
+}
+
+CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle /*handle*/) { return cuEventCreate(event, 0); }
 
 CUresult cuEventQuery(CUevent event) {
   return call(__func__, [&] {

@@ -1,5 +1,6 @@
 """Tests that use CUDA: on the driver's double, or with TENSORD_TEST_GPU set on the machine's own driver."""
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -59,6 +60,23 @@ class Driver:
         stream = ctypes.c_void_p()
         self._call("cuStreamCreate", ctypes.byref(stream), 1)
         return stream.value
+
+    def destroy(self, stream):
+        self._call("cuStreamDestroy_v2", stream)
+
+    @contextlib.contextmanager
+    def capturing(self, stream):
+        """Fails if something has broken the capture."""
+        self._call("cuStreamBeginCapture_v2", stream, 0)
+        yield
+        self._call("cuStreamEndCapture", stream, ctypes.byref(ctypes.c_void_p()))
+
+    @staticmethod
+    def with_device_type(capsule, device_type):
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+        # It follows the address of the data.
+        ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = device_type
+        return capsule
 
     def queue_fill(self, tensor, byte, stream):
         self._call("cuMemsetD8Async", tensor.data_ptr(), byte, tensor.nbytes, stream)

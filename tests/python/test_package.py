@@ -1,9 +1,8 @@
-"""The package as it is installed: its programs, its libraries and its stubs."""
+"""The package as it is installed: its programs and its stubs."""
 
 import ast
 import importlib.metadata
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -18,39 +17,14 @@ import tensord
 from tensord import _core
 
 PACKAGE = Path(tensord.__file__).parent
-# What every glibc distribution has, by the manylinux policy.
-SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so|ld-linux")
 
-needs_wheel = pytest.mark.skipif(
-    not (PACKAGE.parent / "tensord.libs").is_dir(), reason="tensord was not installed from scripts/wheel's wheel"
+needs_installation = pytest.mark.skipif(
+    (PACKAGE / "bin").is_symlink(), reason="tensord is imported from a build folder, and was not installed by pip"
 )
 
 
-@needs_wheel
-def test_the_wheel_carries_every_library_that_it_needs():
-    for binary in (_core.__file__, PROGRAMS / "tensord", PROGRAMS / "tensorctl"):
-        listing = subprocess.check_output(["ldd", binary], text=True)
-        resolved = dict(re.findall(r"(\S+) => (\S+)", listing))
-        carried = {name: path for name, path in resolved.items() if not SYSTEM_LIBRARY.match(name)}
-        assert any("protobuf" in name for name in carried), listing
-        for path in carried.values():
-            assert Path(path).resolve().parent in (PROGRAMS.resolve(), (PACKAGE.parent / "tensord.libs").resolve()), (
-                listing
-            )
-
-
-@needs_wheel
-def test_the_wheel_has_a_licence_for_every_library_that_it_carries():
-    files = importlib.metadata.files("tensord")
-    texts = {file.name: file.read_text() for file in files if file.parent.name == "third-party"}
-    for library in (PACKAGE.parent / "tensord.libs").iterdir():
-        stem = re.match(r"lib[a-z]+", library.name)[0]
-        assert any(name.startswith(stem) and "copyright" in text.lower() for name, text in texts.items()), library.name
-    assert {"libcli11-dev.txt", "nlohmann-json3-dev.txt", "LGPL-2.1", "SOURCES"} <= texts.keys()
-
-
-@needs_wheel
-def test_the_wheel_has_commands_and_types_and_requires_only_numpy(daemon):
+@needs_installation
+def test_it_has_commands_and_types_and_requires_only_numpy(daemon):
     commands = Path(sysconfig.get_path("scripts"))
     assert tensord.__version__ in subprocess.check_output([commands / "tensord", "--version"], text=True)
     assert str(daemon.pid) in subprocess.check_output([commands / "tensorctl", "status"], text=True)

@@ -1,6 +1,7 @@
 #include "base/fail.hpp"
 #include "base/text.hpp"
 #include "bindings.hpp"
+#include "kept_streams.hpp"
 
 namespace tensord::python {
 namespace {
@@ -78,6 +79,7 @@ void* stream_argument(nb::handle object) {
   // Anything above the default streams' numbers is an address, which the driver follows unchecked.
   if (handle < 0 || (handle > 2 && handle < 4096))
     fail(Code::invalid_argument, handle, " is not a CUDA stream's handle");
+  if (handle > 2 && PyIndex_Check(object.ptr()) == 0) keep_stream(reinterpret_cast<void*>(handle), object);
   return handle == 1 ? nullptr : reinterpret_cast<void*>(handle);
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/fail.hpp"
 #include "bindings.hpp"
+#include "devices/streams.hpp"
 #include "exported_memory.hpp"
 #include "tensors/dlpack_abi.hpp"
 #include "tensors/private_view.hpp"
@@ -104,7 +105,12 @@ nb::object export_dlpack(const Tensor& whole, nb::handle stream, nb::handle max_
     if (on_device) {
       const Tensor exported = without_gil([&, source = tensor, consumer = ordered ? stream_argument(stream) : nullptr] {
         Tensor result = must_copy ? source.clone() : source;
-        if (ordered) result.use_on(consumer);
+        detail::Storage& storage = *detail::state_of(result).storage;
+        // The protocol passes a bare handle, which its owner may destroy as soon as this returns. Up to 2 they are
+        // those of the default streams.
+        if (ordered)
+          (reinterpret_cast<std::uintptr_t>(consumer) > 2 ? detail::visit_on : detail::use_on)(storage, consumer);
+        detail::mark_exported(storage);
         return result;
       });
       return to_capsule(exported, versioned, must_copy ? dlpack::kCopied : 0);

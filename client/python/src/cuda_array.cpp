@@ -22,6 +22,7 @@ nb::dict cuda_array_interface(const Tensor& tensor) {
   // One stream must stand for all of the tensor's, and the default one is 1 here.
   const detail::Stream stream = own_stream(*detail::state_of(tensor).storage);
   tensor.use_on(stream);
+  mark_exported(*detail::state_of(tensor).storage);
   interface["stream"] = stream != nullptr ? reinterpret_cast<std::uintptr_t>(stream) : 1;
   return interface;
 }

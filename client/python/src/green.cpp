@@ -11,7 +11,7 @@ bool GreenCall::gevent_is_loaded() {
   static const nb::handle modules = nb::borrow(PyImport_GetModuleDict()).release();
   static Py_ssize_t modules_seen = 0;
   static bool loaded = false;
-  if (!loaded && std::exchange(modules_seen, PyDict_GET_SIZE(modules.ptr())) != PyDict_GET_SIZE(modules.ptr()))
+  if (!loaded && std::exchange(modules_seen, PyDict_Size(modules.ptr())) != PyDict_Size(modules.ptr()))
     loaded = PyDict_GetItemString(modules.ptr(), "gevent.event") != nullptr;
   return loaded;
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "bindings.hpp"
+#include "devices/streams.hpp"
 #include "exported_memory.hpp"
 #include "tensors/private_view.hpp"
 #include "tensors/tensor_access.hpp"
@@ -70,7 +71,10 @@ nb::list torch_capsules(const nb::iterable& objects, const nb::callable& stream_
   for (const nb::handle object : objects)
     tensors.push_back(without_negative_strides(nb::cast<const PyTensor&>(object).tensor));
   for (const Tensor& tensor : tensors) {
-    if (detail::is_on_device(tensor)) tensor.use_on(stream_argument(stream_on(tensor.device())));
+    if (!detail::is_on_device(tensor)) continue;
+    tensor.use_on(stream_argument(stream_on(tensor.device())));
+    // torch's record_stream() does nothing for memory that is not its own.
+    detail::mark_exported(*detail::state_of(tensor).storage);
   }
   const std::vector<Tensor> safe = without_gil([&] { return detail::private_views(tensors, true); });
   nb::list capsules;

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from tensord._core import Tensor
 
 _DLPACK_HOST_DEVICES = (1, 3)
-_DLPACK_CUDA = 2
+# The second is managed memory.
+_DLPACK_CUDA_DEVICES = (2, 13)
 # In DLPack's protocol. A wrapped GPU array is used on this stream, so its library makes that wait for its own.
 _DEFAULT_STREAM = 1
 _PACKED = ("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4")
@@ -204,9 +205,9 @@ def _stores_its_elements(tensor: Any) -> bool:
 
 def _adapt_dlpack(value: Any) -> Adapted | Refusal:
     device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else _DLPACK_HOST_DEVICES[0]
-    if device not in (*_DLPACK_HOST_DEVICES, _DLPACK_CUDA):
+    if device not in (*_DLPACK_HOST_DEVICES, *_DLPACK_CUDA_DEVICES):
         return Refusal("it is not in host memory or an NVIDIA GPU's; move it to the CPU", unsupported=True)
-    stream = {"stream": _DEFAULT_STREAM} if device == _DLPACK_CUDA else {}
+    stream = {"stream": _DEFAULT_STREAM} if device in _DLPACK_CUDA_DEVICES else {}
     try:
         try:
             return Adapted(value.__dlpack__(max_version=(1, 1), **stream))

@@ -1,6 +1,7 @@
 #include "buffers/mappings.hpp"
 
 #include "base/sizes.hpp"
+#include "buffers/unmapper.hpp"
 #include "memory/mappers.hpp"
 
 namespace tensord::detail {
@@ -15,7 +16,21 @@ constexpr std::uint32_t kWindowCells = kWindowBytes / sizeof(shared::ControlCell
 
 std::uint64_t key_of(std::uint64_t segment, bool writable) { return segment << 1 | (writable ? 1 : 0); }
 
+void unmap(const MappedSegment* segment) {
+  std::unique_ptr<const MappedSegment> owned(segment);
+  if (segment->device != nullptr || segment->page_lock) destroy_in_background(std::move(owned));
+}
+
 }  // namespace
+
+std::shared_ptr<const MappedSegment> map_segment(const wire::Attachment& attachment, Fd descriptor,
+                                                 const wire::Pool& pool) {
+  const memory::Mapper& mapper = memory::mapper_for(static_cast<Memory>(pool.memory));
+  auto mapping = mapper.map(std::move(descriptor), {attachment.size, attachment.writable, pool.device});
+  memory::Device* device = mapping->device();
+  return {new MappedSegment{std::move(mapping), attachment.size, attachment.shm_name, attachment.writable, device},
+          unmap};
+}
 
 void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool) {
   if (attachment.segment == 0) {
@@ -25,12 +40,12 @@ void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire
     return;
   }
   if (find(attachment.segment, attachment.writable)) return;
-  const memory::Mapper& mapper = memory::mapper_for(static_cast<Memory>(pool.memory));
-  if (mapper.keeps_descriptors()) ++descriptors_since_counted_;
-  auto mapping = mapper.map(std::move(descriptor), {attachment.size, attachment.writable, pool.device});
-  memory::Device* device = mapping->device();
-  segments_[key_of(attachment.segment, attachment.writable)] = std::make_shared<MappedSegment>(
-      std::move(mapping), attachment.size, attachment.shm_name, attachment.writable, device);
+  if (memory::mapper_for(static_cast<Memory>(pool.memory)).keeps_descriptors()) ++descriptors_since_counted_;
+  add(attachment, map_segment(attachment, std::move(descriptor), pool));
+}
+
+void Mappings::add(const wire::Attachment& attachment, std::shared_ptr<const MappedSegment> segment) {
+  segments_.try_emplace(key_of(attachment.segment, attachment.writable), std::move(segment));
 }
 
 std::shared_ptr<const MappedSegment> Mappings::find(std::uint64_t segment, bool writable) const {

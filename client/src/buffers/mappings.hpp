@@ -24,11 +24,16 @@ struct MappedSegment {
   mutable std::atomic<bool> page_locked = false;
 };
 
+// For a device this may wait for running kernels, so no lock may be held. Unmapping never waits.
+std::shared_ptr<const MappedSegment> map_segment(const wire::Attachment& attachment, Fd descriptor,
+                                                 const wire::Pool& pool);
+
 // What a client has mapped. A segment stays mapped after its last tensor goes, because mapping it again costs nearly
 // half as much as making it. No descriptor is kept but those of control tables and DMA-BUFs.
 class Mappings {
  public:
   void add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool);
+  void add(const wire::Attachment& attachment, std::shared_ptr<const MappedSegment> segment);
   // Null if it is not mapped.
   [[nodiscard]] std::shared_ptr<const MappedSegment> find(std::uint64_t segment, bool writable) const;
   [[gnu::noinline]] void forget(std::uint64_t segment);

@@ -51,7 +51,7 @@ std::uint32_t named_pool(const Session& session, const Placement& placement) {
     fail(Code::invalid_argument, "pool ", quote(pool->name), " has ", to_string(memory_of(*pool)),
          " memory, not what was asked for");
   }
-  if (!allows_device(placement, pool->device)) {
+  if (!lacks_device(*pool) && !allows_device(placement, pool->device)) {
     fail(Code::invalid_argument, "pool ", quote(pool->name), " is on ", printable(pool->device), ", which is not ",
          placement.device, " in this process; give only one of the two");
   }
@@ -70,6 +70,31 @@ std::uint32_t pool_of_kind(const Session& session, Memory memory) {
          needs.empty() ? "" : ", which needs ", needs, "; tensorctl pools lists what it has");
   }
   return pool - pools.begin();
+}
+
+// A daemon serves before its GPU driver has started, so a pool that seems to be missing may still come.
+std::uint32_t awaited_named_pool(Session& session, const Placement& placement) {
+  const auto is_ready = [&](const wire::Pool& pool) { return pool.name == placement.pool && !lacks_device(pool); };
+  if (std::ranges::none_of(session.pools(), is_ready)) session.await_pools();
+  return named_pool(session, placement);
+}
+
+std::uint32_t awaited_device_pool(Session& session, const memory::DeviceMapper& kind, const Placement& placement) {
+  try {
+    return device_pool(kind, session.pools(), placement);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a task cannot wait inside this block.
+  }
+  session.await_pools();
+  const std::vector<wire::Pool>& pools = session.pools();
+  try {
+    return device_pool(kind, pools, placement);
+  } catch (const Error&) {
+    // The daemon then says what is wrong with it.
+    const auto faulty =
+        std::ranges::find_if(pools, [](const wire::Pool& pool) { return pool.writable && lacks_device(pool); });
+    if (faulty == pools.end()) throw;
+    return faulty - pools.begin();
+  }
 }
 
 StorageRef allocate_in(Session& session, std::uint32_t pool, Seconds timeout, Stream stream, std::uint64_t length,
@@ -131,7 +156,8 @@ StorageRef allocate_shared(Session& session, const Placement& placement, std::ui
     fail(Code::invalid_argument, "mem is the process's own heap: it is in no pool and cannot be shared");
   const TimeLimit limit(placement.timeout);
   if (!placement.pool.empty())
-    return allocate_in(session, named_pool(session, placement), placement.timeout, placement.stream, length, fill);
+    return allocate_in(session, awaited_named_pool(session, placement), placement.timeout, placement.stream, length,
+                       fill);
   if (const std::uint32_t dma = preferred_pool(session.pools(), Memory::dma);
       kind == Memory::auto_ && dma != Session::kNoPool) {
     try {
@@ -143,7 +169,7 @@ StorageRef allocate_shared(Session& session, const Placement& placement, std::ui
   const Memory memory = !kind || kind == Memory::auto_ ? Memory::shm : *kind;
   const memory::DeviceMapper* devices = kind ? memory::devices_for(memory) : nullptr;
   const std::uint32_t pool =
-      devices != nullptr ? device_pool(*devices, session.pools(), placement) : pool_of_kind(session, memory);
+      devices != nullptr ? awaited_device_pool(session, *devices, placement) : pool_of_kind(session, memory);
   return allocate_in(session, pool, placement.timeout, placement.stream, length, fill);
 }
 

@@ -109,8 +109,7 @@ std::uint64_t PoolStorage::ref_count() {
 
 void PoolStorage::last_handle_gone() noexcept {
   if (device_mapping_ == nullptr && !has_streams()) return session_->release(this);
-  auto fence = both(stream_fence(), device_mapping_ != nullptr ? device_mapping_->fence() : nullptr);
-  delete_stream_list();
+  auto fence = both(last_fence(*this), device_mapping_ != nullptr ? device_mapping_->fence() : nullptr);
   session_->release_after(this, std::move(fence));
 }
 

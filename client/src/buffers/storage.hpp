@@ -42,6 +42,7 @@ class Storage {
   [[nodiscard]] bool has_streams() const { return device_ != nullptr || stream_list() != nullptr; }
   [[nodiscard]] StreamList* stream_list() const { return streams_.load(std::memory_order_acquire); }
   StreamList& ensure_stream_list();
+  StreamList* take_stream_list() noexcept { return streams_.exchange(nullptr); }
   void delete_stream_list() noexcept;
   // The end of what its streams have now, or null if they are idle.
   [[nodiscard]] std::unique_ptr<memory::Fence> stream_fence() const noexcept;

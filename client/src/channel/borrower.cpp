@@ -124,6 +124,7 @@ bool Borrower::inspect(Lock& lock, std::uint64_t buffer) {
     {
       const Unlocked unlocked(lock);
       response = session.call(wire::Inspect{id_, buffer, again});
+      session.map_devices(response);
     }
     if (response.failed_with(Code::not_found)) return false;
     const wire::Grant grant = response.as<wire::Inspected>().grant;

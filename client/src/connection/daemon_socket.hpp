@@ -9,9 +9,13 @@
 
 namespace tensord::detail {
 
+struct MappedSegment;
+
 struct Response {
   wire::Reply reply;
   std::vector<Fd> descriptors;
+  // For the descriptors that Session::map_devices() has taken, by their place.
+  std::vector<std::shared_ptr<const MappedSegment>> mapped{};
 
   // Throws the reply's failure, or that it is not a Result.
   template <class Result>

@@ -76,6 +76,10 @@ std::uint32_t device_pool(const DeviceMapper& kind, const std::vector<wire::Pool
        devices.front().uuid, "; add one to its config, or use another GPU");
 }
 
+bool lacks_device(const wire::Pool& pool) {
+  return pool.device.empty() && memory::devices_for(static_cast<Memory>(pool.memory)) != nullptr;
+}
+
 std::string device_of(const Storage& storage) {
   const memory::Device* device = storage.device();
   return device != nullptr ? name_of(device->kind(), device->info()) : "cpu";

@@ -26,4 +26,7 @@ std::string device_of(const Storage& storage);
 // The placement, on the source's device unless it says otherwise.
 Placement on_device_of(const Storage& source, Placement placement);
 
+// Whether it is a pool on a device that the daemon has not found, or not yet.
+[[nodiscard]] bool lacks_device(const wire::Pool& pool);
+
 }  // namespace tensord::detail

@@ -127,12 +127,30 @@ bool may_overlap(const TensorState& to, const TensorState& from) {
          lowest_byte(from) < lowest_byte(to) + to.layout.extent().size();
 }
 
-bool copy_within_device(const TensorState& to, const TensorState& from, Stream stream) {
+bool is_open_to(Storage& storage, const Storage& other) {
+  const PoolStorage* pooled = as_pool_storage(storage);
+  return pooled != nullptr && pooled->segment().mapping->is_open_to(*other.device());
+}
+
+// One of the two devices does it, and the caller waits, since their streams are not ordered with each other.
+bool copy_between_peers(const TensorState& to, const TensorState& from, std::uint64_t bytes, Stream stream) {
+  const bool pulls = is_open_to(*from.storage, *to.storage);
+  if (!pulls && !is_open_to(*to.storage, *from.storage)) return false;
+  wait_for_streams(*from.storage);
+  wait_for_streams(*to.storage);
+  if (const auto earlier = to.storage->device()->fence(stream)) earlier->wait();
+  Device& device = *(pulls ? to : from).storage->device();
+  if (!pulls) stream = own_stream(*from.storage);
+  device.require_running(stream);
+  device.copy(lowest_byte(to), lowest_byte(from), bytes, stream);
+  if (const auto copied = device.fence(stream)) copied->wait();
+  return true;
+}
+
+bool copy_without_host(const TensorState& to, const TensorState& from, Stream stream) {
   const Transfer transfer(to);
-  if (to.storage->device() != from.storage->device() || !transfer.is_one_run() || !transfer.matches(from.layout) ||
-      may_overlap(to, from)) {
-    return false;
-  }
+  if (!transfer.is_one_run() || !transfer.matches(from.layout) || may_overlap(to, from)) return false;
+  if (to.storage->device() != from.storage->device()) return copy_between_peers(to, from, transfer.bytes(), stream);
   const StreamAccess writing(*to.storage, stream);
   const StreamAccess reading(*from.storage, stream);
   to.storage->device()->copy(lowest_byte(to), lowest_byte(from), transfer.bytes(), stream);
@@ -150,7 +168,7 @@ void copy_with_device(const TensorState& to, const TensorState& from, Stream str
   if (to.storage->device() == nullptr) return download(to, from, stream);
   if (from.storage->device() == nullptr) {
     upload(to, from, stream);
-  } else if (!copy_within_device(to, from, stream)) {
+  } else if (!copy_without_host(to, from, stream)) {
     upload(to, downloaded(from), stream);
   }
   // The owner of external memory knows nothing of this stream, and may reuse the memory as soon as this returns.

@@ -14,7 +14,11 @@ std::shared_ptr<const MappedSegment> BufferLifecycle::map(Locked lock, const wir
   std::vector<Fd> descriptors = std::move(response.descriptors);
   for (std::size_t index = 0; index < std::min(descriptors.size(), response.reply.attachments.size()); ++index) {
     const wire::Attachment& attachment = response.reply.attachments[index];
-    mappings.add(attachment, std::move(descriptors[index]), pools_.list().at(attachment.pool));
+    if (index < response.mapped.size() && response.mapped[index]) {
+      mappings.add(attachment, std::move(response.mapped[index]));
+    } else {
+      mappings.add(attachment, std::move(descriptors[index]), pools_.list().at(attachment.pool));
+    }
   }
   return mappings.map_cell(grant.pool, grant.cell) ? mappings.find(grant.segment, grant.writable) : nullptr;
 }

@@ -7,6 +7,8 @@
 #include "channel/end.hpp"
 #include "connection/locate.hpp"
 #include "connection/new_lifeline.hpp"
+#include "devices/device_choice.hpp"
+#include "memory/mappers.hpp"
 #include "session/fence_watcher.hpp"
 #include "wire/limits.hpp"
 #include "wire/request_traits.hpp"
@@ -48,6 +50,7 @@ Session::Session(std::shared_ptr<Connection> connection, MappedFile ledger, std:
 Session::~Session() {
   const ForkExclusion no_fork;
   stop_listening(no_fork);
+  retirements_.stop(holds_.ledger().header().retirements);
   connection_->hang_up();
 }
 
@@ -67,6 +70,7 @@ void Session::after_fork_in_child() noexcept {
   // Null if a thread of the parent was about to destroy it.
   const auto self = weak_from_this().lock();
   mutex_.forget_sleepers();
+  retirements_.forget_thread();
   handoff_.finish_in_child();
 }
 
@@ -74,12 +78,11 @@ Response Session::call(wire::Call call, std::span<const int> descriptors) {
   tidy();
   Response response = connection_->call(std::move(call), descriptors);
   follow_restart();
-  const auto of_unknown_pool = [this](const wire::Attachment& attachment) { return attachment.pool >= pools().size(); };
+  const auto of_unknown_pool = [this](const wire::Attachment& attachment) {
+    return attachment.pool >= pools().size() || lacks_device(pools()[attachment.pool]);
+  };
   if (std::ranges::any_of(response.reply.attachments, of_unknown_pool)) {
-    // A child that was forked during a restart has its parent's list, and only a Welcome brings another.
-    connection_->break_socket();
-    connection_->call(wire::GetStatus{});
-    follow_restart();
+    ask_for_welcome();
   }
   if (!response.reply.retired.empty()) {
     const Lock lock(mutex_);
@@ -89,6 +92,34 @@ Response Session::call(wire::Call call, std::span<const int> descriptors) {
     }
   }
   return response;
+}
+
+// A child that was forked while the pools changed has its parent's list, and only a Welcome brings another.
+void Session::ask_for_welcome() {
+  connection_->break_socket();
+  connection_->call(wire::GetStatus{});
+  follow_restart();
+}
+
+void Session::await_pools() {
+  const std::vector<wire::PoolRecord> listed = ask<wire::Pools>(wire::ListPools{}).pools;
+  const auto is_news = [this](const wire::PoolRecord& record) {
+    const auto known = std::ranges::find(pools(), record.name, &wire::Pool::name);
+    return known == pools().end() || (lacks_device(*known) && record.capacity_bytes != 0);
+  };
+  if (std::ranges::any_of(listed, is_news)) ask_for_welcome();
+}
+
+void Session::map_devices(Response& response) {
+  const std::vector<wire::Attachment>& attachments = response.reply.attachments;
+  for (std::size_t index = 0; index < std::min(response.descriptors.size(), attachments.size()); ++index) {
+    const wire::Attachment& attachment = attachments[index];
+    if (attachment.keeps_memory) retirements_.start(shared_from_this());
+    const wire::Pool& pool = pools().at(attachment.pool);
+    if (attachment.segment == 0 || memory::devices_for(static_cast<Memory>(pool.memory)) == nullptr) continue;
+    response.mapped.resize(attachments.size());
+    response.mapped[index] = map_segment(attachment, std::move(response.descriptors[index]), pool);
+  }
 }
 
 // Drops the cache entries that the daemon has revoked, and releases what devices have finished with.
@@ -124,11 +155,13 @@ std::vector<StorageRef> Session::adopt(std::span<const wire::Grant> grants, Resp
     connection_->signal_release();
   });
   storages.reserve(grants.size());
+  map_devices(response);
   for (const wire::Grant& grant : grants) {
     PoolStorage* storage = buffers_.take(lock(), shared_from_this(), grant, response);
     if (storage == nullptr) {
       Response opened = call(wire::Open{grant.hold});
       opened.as<wire::Opened>();
+      map_devices(opened);
       storage = buffers_.take(lock(), shared_from_this(), grant, opened);
     }
     if (storage == nullptr) fail_without_descriptors();

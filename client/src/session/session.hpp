@@ -4,6 +4,7 @@
 
 #include "connection/connection.hpp"
 #include "session/fork_handoff.hpp"
+#include "session/retirement_watcher.hpp"
 #include "session/spare_forecast.hpp"
 #include "threads/fork_exclusion.hpp"
 
@@ -50,6 +51,8 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   // After an allocation among these pools has failed: whether a restart is why, so that it is worth another attempt.
   // It may ask the daemon, which a task cannot do inside a catch block.
   [[nodiscard]] bool outdates(const std::vector<wire::Pool>& seen, const Error& failure);
+  // Waits until the daemon has found its devices, and brings the pools up to date.
+  void await_pools();
 
   // Any call. Take the grants in its response with adopt().
   Response call(wire::Call call, std::span<const int> descriptors = {});
@@ -57,6 +60,8 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   Result ask(wire::Call request) {
     return std::move(call(std::move(request)).as<Result>());
   }
+  // Maps what the response brings of devices' memory, which must not be done under the lock. adopt() calls it itself.
+  void map_devices(Response& response);
   // If it throws, it has released them all.
   std::vector<StorageRef> adopt(std::span<const wire::Grant> grants, Response& response);
   // From the cache and with no system call, if it can.
@@ -73,6 +78,7 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   Session(std::shared_ptr<Connection> connection, MappedFile ledger, std::vector<wire::Pool> pools);
 
   void follow_restart();
+  void ask_for_welcome();
   void tidy();
   void await_fences() noexcept;
   PoolStorage* reuse(std::uint32_t pool, std::uint64_t length);
@@ -95,6 +101,7 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   BufferLifecycle buffers_{connection_, pools_, holds_, mappings_, cache_};
   Guarded<FencedReleases, Locked> fenced_;
   ChannelRegistry channels_;
+  RetirementWatcher retirements_;
   ForkHandoff handoff_{connection_, holds_, mappings_, buffers_, fenced_, channels_};
 };
 

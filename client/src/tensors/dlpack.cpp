@@ -46,7 +46,7 @@ std::vector<std::int64_t> byte_strides(const DLTensor& tensor, DType dtype, Dims
 // Null for host memory, and for devices that the library does not know.
 const memory::DeviceMapper* kind_with_dlpack_type(std::int32_t type) {
   for (const memory::DeviceMapper* kind : memory::device_kinds()) {
-    if (kind->dlpack_type() == type) return kind;
+    if (kind->takes_dlpack_type(type)) return kind;
   }
   return nullptr;
 }

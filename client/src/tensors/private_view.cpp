@@ -19,9 +19,9 @@ StorageRef map_privately(const StorageRef& buffer, ByteRange range) {
   const Response response = pooled.reopen();
   // Whole huge pages where the segment has them, or the ends would be mapped in small ones.
   const std::uint64_t begin = pooled.offset_in_segment() + range.begin;
-  const std::uint64_t first = round_down(begin, kHugePage);
+  const std::uint64_t first = round_down(begin, huge_page_size());
   const std::uint64_t last =
-      std::min(round_up(begin + range.size(), kHugePage), response.reply.attachments.front().size);
+      std::min(round_up(begin + range.size(), huge_page_size()), response.reply.attachments.front().size);
   const auto mapping = std::make_shared<MappedFile>(response.descriptors.front().get(), first, last - first,
                                                     MappedFile::Access::copy_on_write);
   return LocalStorage::external(mapping->data() + (begin - first), range.size(), true, [mapping, buffer] {});

@@ -21,6 +21,10 @@ Wait wait_for_segment(Call& call, SegmentId segment) {
 Outcome Allocator::serve(Call& call, const wire::Allocate& allocate) {
   access_.require(call, Right::write, allocate.pool);
   limits_.require_within_limits(call, {.holds = 1, .stored_bytes = sizeof(Buffer)});
+  const PoolConfig& config = context_.config(allocate.pool);
+  if (config.starting) return Wait{{Topic::Kind::pools}};
+  if (!config.fault.empty())
+    fail(Code::unsupported, "pool ", quote(config.name), " takes no allocations: ", config.fault);
   // It counts for this attempt only, even if that ends in a wait for something else.
   const auto refusal = std::exchange(call.system_refusal, std::nullopt);
   const Demand demand = placement_.demand_for(allocate.pool, allocate.length, context_.peer_of(call.client).uid);

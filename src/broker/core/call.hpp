@@ -10,7 +10,7 @@ namespace tensord::broker {
 
 // What a call can wait for.
 struct Topic {
-  enum class Kind { name, room, segment, sole_holder, returns };
+  enum class Kind { name, room, segment, sole_holder, returns, pools };
 
   Kind kind = Kind::name;
   std::uint64_t id = 0;  // A pool, a segment or a buffer.

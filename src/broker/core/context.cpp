@@ -19,6 +19,15 @@ void Context::reconfigure(const std::vector<PoolConfig>& pools, const UserLimits
   settings_.linger = linger;
 }
 
+void Context::set_pools(std::vector<PoolConfig> pools, std::vector<shared::ControlCell*> control_tables) {
+  assert(pools.size() >= settings_.pools.size() && control_tables.size() == pools.size());
+  state_.pools.resize(pools.size());
+  counters_.pools.resize(pools.size());
+  settings_.pools = std::move(pools);
+  settings_.control_tables = std::move(control_tables);
+  settings_.pools_awaited = false;
+}
+
 void Context::commit(Record record) {
   assert(leaves_nothing_behind(state_, record));
   state_.apply(record, Origin::broker);

@@ -39,6 +39,8 @@ class Context {
   [[nodiscard]] PoolId pool_count() const { return static_cast<PoolId>(settings_.pools.size()); }
   [[nodiscard]] const PoolConfig& config(PoolId pool) const { return settings_.pools[pool]; }
   void reconfigure(const std::vector<PoolConfig>& pools, const UserLimits& limits, Nanos linger);
+  void await_pools() { settings_.pools_awaited = true; }
+  void set_pools(std::vector<PoolConfig> pools, std::vector<shared::ControlCell*> control_tables);
 
   [[nodiscard]] const State& state() const { return state_; }
   [[nodiscard]] const ChannelState& channels() const { return state_.channels; }

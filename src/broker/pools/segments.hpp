@@ -12,7 +12,7 @@ namespace tensord::broker {
 // unused. An aging is due only while there may be something to give back, so an idle daemon has no timer.
 class Segments {
  public:
-  explicit Segments(Context& context) : context_(context), slab_on_its_way_(context.pool_count()) {}
+  explicit Segments(Context& context) : context_(context), slab_on_its_way_(shared::kMaxPools) {}
 
   // What a new segment can have now.
   [[nodiscard]] std::uint64_t room(PoolId pool) const;

@@ -5,6 +5,7 @@
 namespace tensord::broker {
 
 Outcome PoolReport::serve(Call& call, const wire::ListPools& /*list*/) {
+  if (context_.settings().pools_awaited) return Wait{{Topic::Kind::pools}};
   std::vector<wire::PoolRecord> all = records();
   wire::Pools visible;
   for (PoolId pool = 0; pool < all.size(); ++pool) {
@@ -36,10 +37,11 @@ wire::PoolRecord PoolReport::record_of(PoolId pool) const {
   const PoolConfig& config = context_.config(pool);
   const PoolUsage& usage = context_.usage(pool);
   const Counters::Pool& counters = context_.counters().pools[pool];
+  const auto& stale_bytes = context_.settings().stale_bytes;
   return {.name = config.name,
           .memory = static_cast<std::uint32_t>(config.memory),
           .capacity_bytes = config.capacity,
-          .reserved_bytes = usage.reserved,
+          .reserved_bytes = usage.reserved + (stale_bytes ? stale_bytes(pool) : 0),
           .used_bytes = usage.length_of_buffers,
           .buffers = usage.cells.taken(),
           .pooled_bytes = usage.unused + usage.gaps.bytes(),

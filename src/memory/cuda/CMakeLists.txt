@@ -13,7 +13,7 @@ endif()
 
 add_library(tensord_cuda_driver STATIC driver.cpp)
 target_link_libraries(tensord_cuda_driver PUBLIC tensord_tensor PRIVATE ${CMAKE_DL_LIBS})
-add_library(tensord_cuda_mapper STATIC cuda_mapper.cpp gpu.cpp mappings.cpp staging.cpp stream_fence.cpp)
+add_library(tensord_cuda_mapper STATIC context_fence.cpp cuda_mapper.cpp gpu.cpp mappings.cpp staging.cpp stream_fence.cpp)
 target_link_libraries(tensord_cuda_mapper PUBLIC tensord_cuda_driver)
 add_library(tensord_cuda_provider STATIC cuda_provider.cpp)
 target_link_libraries(tensord_cuda_provider PUBLIC tensord_cuda_driver)

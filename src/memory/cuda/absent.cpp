@@ -14,6 +14,8 @@ namespace {
 
 std::unique_ptr<Provider> cuda_provider(const DeviceInfo& /*gpu*/) { fail_absent(); }
 
+bool cuda::is_installed() { return false; }
+bool cuda::has_failed_to_start() { return false; }
 const std::vector<DeviceInfo>& cuda::visible_gpus() { fail_absent(); }
 const DeviceInfo& cuda::find_gpu(int /*ordinal*/) { fail_absent(); }
 const DeviceInfo& cuda::find_gpu(std::string_view /*uuid*/) { fail_absent(); }

@@ -41,9 +41,16 @@ void clean_up(CUcontext context, Undo undo) noexcept {
 inline bool is_default(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) <= kPerThreadStream; }
 
 // A thread's own default stream cannot be named from another thread. The legacy one is ordered with all of them.
-inline CUstream native(Stream stream) { return is_default(stream) ? reinterpret_cast<CUstream>(kLegacyStream) : static_cast<CUstream>(stream); }
+inline CUstream native(Stream stream) {
+  return is_default(stream) ? reinterpret_cast<CUstream>(kLegacyStream) : static_cast<CUstream>(stream);
+}
 
 inline CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+inline bool is_done(CUresult result, const char* function) {
+  if (result != CUDA_ERROR_NOT_READY) check(result, function);
+  return result == CUDA_SUCCESS;
+}
 
 // The calls need the context to be current. The destructor does not.
 class Event {
@@ -59,6 +66,7 @@ class Event {
 
   [[nodiscard]] CUevent get() const { return event_; }
   void record(Stream stream) const { TENSORD_CUDA(cuEventRecord, event_, native(stream)); }
+  [[nodiscard]] bool is_complete() const { return is_done(driver().cuEventQuery(event_), "cuEventQuery"); }
   void wait() const { TENSORD_CUDA(cuEventSynchronize, event_); }
 
  private:

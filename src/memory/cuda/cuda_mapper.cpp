@@ -5,10 +5,16 @@
 namespace tensord::memory {
 namespace {
 
+constexpr std::int32_t kDlpackCuda = 2;
+constexpr std::int32_t kDlpackManaged = 13;
+
 class CudaMapper final : public DeviceMapper {
  public:
   [[nodiscard]] Memory memory() const override { return Memory::cuda; }
-  [[nodiscard]] std::int32_t dlpack_type() const override { return 2; }
+  [[nodiscard]] std::int32_t dlpack_type() const override { return kDlpackCuda; }
+  [[nodiscard]] bool takes_dlpack_type(std::int32_t type) const override {
+    return type == kDlpackCuda || type == kDlpackManaged;
+  }
 
   [[nodiscard]] const std::vector<DeviceInfo>& visible() const override { return cuda::visible_gpus(); }
   [[nodiscard]] const DeviceInfo& find(int ordinal) const override { return cuda::find_gpu(ordinal); }

@@ -4,9 +4,10 @@
 namespace tensord::memory {
 namespace {
 
-class CudaPools final : public PoolKind {
+class CudaPools final : public PoolKind, private PoolDriver {
  public:
   [[nodiscard]] Memory memory() const override { return Memory::cuda; }
+  [[nodiscard]] const PoolDriver* driver() const override { return this; }
 
   [[nodiscard]] std::unique_ptr<Provider> provider(const PoolOptions& options) const override {
     return cuda_provider(cuda::find_gpu(options.device));
@@ -18,7 +19,7 @@ class CudaPools final : public PoolKind {
     try {
       gpus = cuda::visible_gpus();
     } catch (const Error& error) {
-      survey.why_none = cat("no GPU pools: ", error.what());
+      if (cuda::has_failed_to_start()) survey.driver_fault = error.what();
     }
     for (const DeviceInfo& gpu : gpus) {
       try {
@@ -31,9 +32,13 @@ class CudaPools final : public PoolKind {
     return survey;
   }
 
-  [[nodiscard]] const DeviceInfo* find_device(const std::string& name) const override {
-    return name.starts_with("cuda:") ? &cuda::find_gpu(std::stoi(name.substr(name.find(':') + 1)))
-                                     : &cuda::find_gpu(name);
+ private:
+  [[nodiscard]] bool is_installed() const override { return cuda::is_installed(); }
+  [[nodiscard]] Traits common_traits() const override { return kCudaTraits; }
+
+  [[nodiscard]] const DeviceInfo& find_device(const std::string& name) const override {
+    return name.starts_with("cuda:") ? cuda::find_gpu(std::stoi(name.substr(name.find(':') + 1)))
+                                     : cuda::find_gpu(name);
   }
 };
 

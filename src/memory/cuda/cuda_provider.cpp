@@ -20,8 +20,7 @@ class CudaSegment final : public Segment {
     if (release_ != nullptr) release_(handle_);
   }
 
-  void create(int ordinal, std::uint64_t size) {
-    const CUmemAllocationProp properties = allocation_properties(ordinal);
+  void create(const CUmemAllocationProp& properties, std::uint64_t size) {
     TENSORD_CUDA(cuMemCreate, &handle_, size, &properties, 0);
     release_ = driver().cuMemRelease;
     int exported = -1;
@@ -44,32 +43,53 @@ class CudaSegment final : public Segment {
 
 class CudaProvider final : public Provider {
  public:
-  explicit CudaProvider(int ordinal)
-      : ordinal_(ordinal),
+  CudaProvider(int ordinal, bool for_rdma)
+      : properties_(allocation_properties(ordinal)),
         granule_(granularity_of(ordinal)),
-        integrated_(attribute_of(device_at(ordinal), CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {}
+        integrated_(attribute_of(device_at(ordinal), CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {
+    properties_.allocFlags.gpuDirectRDMACapable = for_rdma ? 1 : 0;
+  }
 
   [[nodiscard]] Traits traits() const override {
-    return {.granule = granule_,
-            .fast_granule = granule_,
-            .zeroed_by_system = false,
-            .read_only_descriptor = false,
-            .reusable_after_writer_death = false};
+    Traits traits = kCudaTraits;
+    traits.granule = traits.fast_granule = granule_;
+    return traits;
   }
 
   [[nodiscard]] bool takes_host_memory() const override { return integrated_; }
 
   [[nodiscard]] std::unique_ptr<Segment> create(std::uint64_t /*id*/, std::uint64_t size) override {
     auto segment = std::make_unique<CudaSegment>();
-    segment->create(ordinal_, size);
+    segment->create(properties_, size);
     return segment;
   }
 
  private:
-  int ordinal_;
+  CUmemAllocationProp properties_;
   std::uint64_t granule_;
   bool integrated_;
 };
+
+std::unique_ptr<Provider> tried_provider(int ordinal, bool for_rdma) {
+  auto provider = std::make_unique<CudaProvider>(ordinal, for_rdma);
+  try {
+    static_cast<void>(provider->create(0, provider->traits().granule));
+  } catch (const Error& error) {
+    // A full GPU is a working one, and what fills it may be this daemon's own segments from before a restart.
+    if (error.code() != Code::out_of_memory) throw;
+  }
+  return provider;
+}
+
+// Network libraries such as UCX can register only memory that was made for it. Some systems offer that and then refuse.
+std::unique_ptr<Provider> best_provider(int ordinal) {
+  try {
+    if (attribute_of(device_at(ordinal), CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0)
+      return tried_provider(ordinal, true);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return tried_provider(ordinal, false);
+}
 
 // The attributes only give a reason to print. Whether it works is found by trying.
 const char* likely_reason(int ordinal) {
@@ -86,14 +106,7 @@ const char* likely_reason(int ordinal) {
 
 std::unique_ptr<Provider> cuda_provider(const DeviceInfo& gpu) {
   try {
-    auto provider = std::make_unique<cuda::CudaProvider>(gpu.ordinal);
-    try {
-      static_cast<void>(provider->create(0, provider->traits().granule));
-    } catch (const Error& error) {
-      // A full GPU is a working one, and what fills it may be this daemon's own segments from before a restart.
-      if (error.code() != Code::out_of_memory) throw;
-    }
-    return provider;
+    return cuda::best_provider(gpu.ordinal);
   } catch (const Error& error) {
     fail(Code::unsupported, gpu.uuid, " cannot share memory: ", cuda::likely_reason(gpu.ordinal), error.what());
   }

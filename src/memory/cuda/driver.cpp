@@ -16,6 +16,9 @@ namespace {
 
 std::atomic<bool> started = false;
 std::atomic<bool> forked = false;
+std::atomic<bool> failed_to_start = false;
+
+void* open_library() { return ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL); }
 
 [[noreturn]] void fail_forked() {
   fail(
@@ -35,7 +38,7 @@ std::string visibility_note() {
 }
 
 Driver load() {
-  void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = open_library();
   if (library == nullptr) {
     fail(Code::unsupported, "cuda memory needs the NVIDIA driver, and libcuda.so.1 cannot be loaded (",
          printable(::dlerror()), "); install it, or give the container its GPU");
@@ -49,16 +52,19 @@ Driver load() {
 #define TENSORD_CUDA_FIND(name, ...) functions.name = reinterpret_cast<decltype(functions.name)>(find(#name));
   TENSORD_CUDA_FUNCTIONS(TENSORD_CUDA_FIND)
 #undef TENSORD_CUDA_FIND
-  functions.cuCtxRecordEvent = reinterpret_cast<decltype(functions.cuCtxRecordEvent)>(::dlsym(library, "cuCtxRecordEvent"));
+  functions.cuCtxRecordEvent =
+      reinterpret_cast<decltype(functions.cuCtxRecordEvent)>(::dlsym(library, "cuCtxRecordEvent"));
 
   started = true;
   const CUresult result = functions.cuInit(0);
+  failed_to_start = false;
   if (result == CUDA_SUCCESS) return functions;
   started = false;
   // Another library of the parent had started it.
   if (result == CUDA_ERROR_NOT_INITIALIZED) fail_forked();
   if (result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY)
     fail(Code::unsupported, "cuda memory needs a GPU, and the NVIDIA driver finds none", visibility_note());
+  failed_to_start = true;
   fail(Code::unsupported, "the NVIDIA driver does not start: ", name_of(functions, result), "; check with nvidia-smi");
 }
 
@@ -95,6 +101,9 @@ const Driver& driver() {
   static const Driver functions = load();
   return functions;
 }
+
+bool is_installed() { return open_library() != nullptr; }
+bool has_failed_to_start() { return failed_to_start; }
 
 bool inherited() noexcept { return forked.load(std::memory_order_relaxed); }
 

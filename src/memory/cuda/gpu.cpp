@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "base/fail.hpp"
+#include "memory/cuda/context_fence.hpp"
 #include "memory/cuda/cuda_mapper.hpp"
 #include "memory/cuda/mappings.hpp"
 #include "memory/cuda/staging.hpp"
@@ -20,7 +21,7 @@ CUcontext primary_context(int ordinal) {
 class DriverGpu final : public Device {
  public:
   explicit DriverGpu(const DeviceInfo& info)
-      : info_(info), context_(primary_context(info.ordinal)), staging_(context_) {}
+      : info_(info), context_(primary_context(info.ordinal)), staging_(context_), all_streams_(context_) {}
 
   [[nodiscard]] const DeviceMapper& kind() const override { return cuda_mapper(); }
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
@@ -53,17 +54,26 @@ class DriverGpu final : public Device {
     require_not_capturing(stream);
   }
 
+  bool is_capturing(Stream stream) override {
+    const InContext scope(context_);
+    return stream != kAllStreams && cuda::is_capturing(stream);
+  }
+
   void order(Stream earlier, Stream later) override {
     if (native(earlier) == native(later)) return;
     const InContext scope(context_);
-    require_not_capturing(earlier);
+    if (later == kAllStreams) return wait_for(earlier);
     require_not_capturing(later);
+    if (earlier == kAllStreams) return all_streams_.order_before(later);
+    require_not_capturing(earlier);
     const Event event(context_);
     event.record(earlier);
     TENSORD_CUDA(cuStreamWaitEvent, native(later), event.get(), 0);
   }
 
-  std::unique_ptr<Fence> fence(Stream stream) noexcept override { return stream_fence(context_, stream); }
+  std::unique_ptr<Fence> fence(Stream stream) noexcept override {
+    return stream == kAllStreams ? all_streams_.fence() : stream_fence(context_, stream);
+  }
 
   void zero(std::byte* to, std::uint64_t size, Stream stream) override {
     const InContext scope(context_);
@@ -91,9 +101,14 @@ class DriverGpu final : public Device {
   }
 
  private:
+  void wait_for(Stream stream) {
+    if (const std::unique_ptr<Fence> work = fence(stream)) work->wait();
+  }
+
   const DeviceInfo& info_;
   CUcontext context_;
   Staging staging_;
+  ContextFences all_streams_;
   // A prime, because the handles are aligned pointers.
   std::array<std::atomic<Stream>, 61> own_streams_{};
 };

@@ -7,6 +7,10 @@
 // GPU's primary context.
 namespace tensord::memory::cuda {
 
+// Neither of these starts it. The second is not true of a driver that merely finds no GPU.
+bool is_installed();
+bool has_failed_to_start();
+
 const std::vector<DeviceInfo>& visible_gpus();
 const DeviceInfo& find_gpu(int ordinal);
 const DeviceInfo& find_gpu(std::string_view uuid);

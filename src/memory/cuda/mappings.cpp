@@ -1,5 +1,7 @@
 #include "memory/cuda/mappings.hpp"
 
+#include <algorithm>
+
 #include "base/at_exit.hpp"
 
 namespace tensord::memory::cuda {
@@ -25,17 +27,35 @@ class CudaMapping final : public Mapping {
     TENSORD_CUDA(cuMemMap, address_, size_, 0, handle, 0);
     mapped_ = true;
     TENSORD_CUDA(cuMemSetAccess, address_, size_, &access, 1);
+    open_to_peers(access);
   }
 
   [[nodiscard]] std::byte* data() const override { return reinterpret_cast<std::byte*>(address_); }
   [[nodiscard]] Device* device() const override { return &gpu_; }
+  [[nodiscard]] bool is_open_to(const Device& peer) const override {
+    return std::ranges::count(peers_, peer.info().ordinal) != 0;
+  }
 
  private:
+  // torch runs some copies between two GPUs on the one that has no access by default, which would be a fault.
+  void open_to_peers(CUmemAccessDesc access) {
+    const int own = access.location.id;
+    for (const DeviceInfo& peer : visible_gpus()) {
+      int is_peer = 0;
+      if (peer.ordinal != own) TENSORD_CUDA(cuDeviceCanAccessPeer, &is_peer, device_at(peer.ordinal), device_at(own));
+      access.location.id = peer.ordinal;
+      // A system may allow only so many peers.
+      if (is_peer != 0 && driver().cuMemSetAccess(address_, size_, &access, 1) == CUDA_SUCCESS)
+        peers_.push_back(peer.ordinal);
+    }
+  }
+
   CUcontext context_;
   Device& gpu_;
   std::uint64_t size_;
   CUdeviceptr address_ = 0;
   bool mapped_ = false;
+  std::vector<int> peers_;
 };
 
 class Registration final : public PageLock {

@@ -7,20 +7,6 @@
 namespace tensord::memory::cuda {
 namespace {
 
-bool is_capturing(Stream stream) {
-  CUenum status = CU_STREAM_CAPTURE_STATUS_NONE;
-  const CUresult result = driver().cuStreamIsCapturing(native(stream), &status);
-  // The default stream says so while a stream that is ordered with it captures.
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
-  check(result, "cuStreamIsCapturing");
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
-bool is_done(CUresult result, const char* function) {
-  if (result != CUDA_ERROR_NOT_READY) check(result, function);
-  return result == CUDA_SUCCESS;
-}
-
 // A garbage collector can release a tensor in the middle of a graph's capture. The event is then recorded later.
 class StreamFence final : public Fence {
  public:
@@ -31,7 +17,7 @@ class StreamFence final : public Fence {
     try {
       const InContext scope(context_);
       if (event_) {
-        done_ = is_done(driver().cuEventQuery(event_->get()), "cuEventQuery");
+        done_ = event_->is_complete();
       } else if (!is_capturing(stream_)) {
         mark();
       }
@@ -61,7 +47,8 @@ class StreamFence final : public Fence {
  private:
   void mark() {
     // Only an event is documented to cover the threads' own default streams.
-    done_ = reinterpret_cast<std::uintptr_t>(stream_) != kPerThreadStream && is_done(driver().cuStreamQuery(native(stream_)), "cuStreamQuery");
+    done_ = reinterpret_cast<std::uintptr_t>(stream_) != kPerThreadStream &&
+            is_done(driver().cuStreamQuery(native(stream_)), "cuStreamQuery");
     if (!done_) event_.emplace(context_).record(stream_);
   }
 
@@ -74,8 +61,20 @@ class StreamFence final : public Fence {
 
 }  // namespace
 
+bool is_capturing(Stream stream) {
+  CUenum status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver().cuStreamIsCapturing(native(stream), &status);
+  // The default stream says so while a stream that is ordered with it captures.
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  check(result, "cuStreamIsCapturing");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 void require_not_capturing(Stream stream) {
-  if (!is_capturing(stream)) return;
+  if (is_capturing(stream)) fail_for_capture();
+}
+
+void fail_for_capture() {
   fail(Code::invalid_argument,
        "a CUDA graph is being captured on one of the tensor's streams, where work is recorded and not run; copy or "
        "publish the tensor before or after the capture");

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+namespace tensord::detail {
+
+// Destroys something that lets go of memory through a device's driver, on a thread of the library. The driver may first
+// wait for running kernels, and the caller may hold the lock that host tensors need too. Any thread may call it.
+void destroy_in_background(std::shared_ptr<const void> mapping) noexcept;
+
+}  // namespace tensord::detail
