@@ -105,7 +105,7 @@ struct MetricsEndpoint::State : std::enable_shared_from_this<State> {
 
   // A handler that goes on with `next`, unless the exchange has failed or been dropped.
   template <class Next>
-  auto then(const std::shared_ptr<Exchange>& exchange, Next next) {
+  auto then(const std::shared_ptr<Exchange>& exchange, const Next& next) {
     return [weak = weak_from_this(), exchange, next](const error_code& error, std::size_t bytes) {
       const std::shared_ptr<State> self = weak.lock();
       if (!self || !exchange->socket.is_open()) return;
@@ -131,7 +131,7 @@ struct MetricsEndpoint::State : std::enable_shared_from_this<State> {
 
   void drop(Exchange& exchange) {
     error_code ignored;
-    exchange.socket.close(ignored);
+    static_cast<void>(exchange.socket.close(ignored));
     std::erase_if(exchanges, [](const auto& other) { return !other->socket.is_open(); });
   }
 

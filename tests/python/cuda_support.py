@@ -73,7 +73,9 @@ class Driver:
 
     @staticmethod
     def with_device_type(capsule, device_type):
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
         # It follows the address of the data.
         ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = device_type
         return capsule

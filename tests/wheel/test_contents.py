@@ -39,7 +39,12 @@ def test_it_has_both_commands():
 def test_it_has_cuda(tmp_path):
     program = "import tensord; print(tensord.connect().tensor(b'abc', device='cuda:1').to('cpu').tobytes())"
     double = Path(__file__).parent.parent / "cuda_double"
-    environment = {**os.environ, "XDG_RUNTIME_DIR": str(tmp_path), "HOME": str(tmp_path), "LD_LIBRARY_PATH": str(double)}
+    environment = {
+        **os.environ,
+        "XDG_RUNTIME_DIR": str(tmp_path),
+        "HOME": str(tmp_path),
+        "LD_LIBRARY_PATH": str(double),
+    }
     try:
         assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"b'abc'\n"
     finally:

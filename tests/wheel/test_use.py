@@ -40,6 +40,10 @@ def test_the_readmes_examples_print_what_they_say(run):
 
 
 def test_a_value_outlives_its_writer_and_a_killed_daemon_and_an_error_is_one_line(run):
-    run(sys.executable, "-c", "import os, tensord; c = tensord.connect(); c.put('x', b'kept'); os.kill(c.status()['pid'], 9)")
+    run(
+        sys.executable,
+        "-c",
+        "import os, tensord; c = tensord.connect(); c.put('x', b'kept'); os.kill(c.status()['pid'], 9)",
+    )
     assert run(sys.executable, "-c", "import tensord; print(tensord.connect().get('x').tobytes())") == "b'kept'\n"
     assert re.fullmatch(r"tensorctl: .*'missing'.*\n", run(PROGRAMS / "tensorctl", "show", "missing", status=1))

@@ -48,7 +48,7 @@ def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
 
 
 def has_copied_pages(tensor: torch.Tensor) -> bool:
-    """Whether a write has given this process its own copy of part of a mapped tensor, even a write of the same values."""
+    """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor."""
     if not tensor.is_cpu:
         return False
     first, last = (address // mmap.PAGESIZE for address in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1))

@@ -44,7 +44,7 @@ void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire
   add(attachment, map_segment(attachment, std::move(descriptor), pool));
 }
 
-void Mappings::add(const wire::Attachment& attachment, std::shared_ptr<const MappedSegment> segment) {
+void Mappings::add(const wire::Attachment& attachment, std::shared_ptr<const MappedSegment>&& segment) {
   segments_.try_emplace(key_of(attachment.segment, attachment.writable), std::move(segment));
 }
 

@@ -33,7 +33,7 @@ std::shared_ptr<const MappedSegment> map_segment(const wire::Attachment& attachm
 class Mappings {
  public:
   void add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool);
-  void add(const wire::Attachment& attachment, std::shared_ptr<const MappedSegment> segment);
+  void add(const wire::Attachment& attachment, std::shared_ptr<const MappedSegment>&& segment);
   // Null if it is not mapped.
   [[nodiscard]] std::shared_ptr<const MappedSegment> find(std::uint64_t segment, bool writable) const;
   [[gnu::noinline]] void forget(std::uint64_t segment);

@@ -15,7 +15,12 @@ class Collector {
 
   // Afterwards every buffer has a holder, and no lane is left to check.
   void free_unheld_buffers() {
-    for (loans_.collect_returns(); const BufferId id = holds_.take_unheld(); loans_.collect_returns()) free(id);
+    while (true) {
+      loans_.collect_returns();
+      const BufferId id = holds_.take_unheld();
+      if (id == 0) return;
+      free(id);
+    }
   }
 
  private:
