@@ -93,6 +93,11 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT TENSORD_SANITIZE)
   if(TARGET tensorctl)
     add_dependencies(install_test tensorctl)
   endif()
+  add_test(NAME install.MissingLibrariesAreNamedInOneLine
+    COMMAND ${CMAKE_COMMAND} -S ${PROJECT_SOURCE_DIR} -B ${CMAKE_CURRENT_BINARY_DIR}/missing_libraries -G ${CMAKE_GENERATOR}
+      -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON)
+  set_tests_properties(install.MissingLibrariesAreNamedInOneLine PROPERTIES
+    PASS_REGULAR_EXPRESSION "To build tensord[^\n]*apt install libcli11-dev libspdlog-dev\n")
   # Never built: they give clang-tidy the compile commands of programs that the tests compile.
   add_library(example_sources OBJECT EXCLUDE_FROM_ALL ../examples/c/by_name.c ../examples/cpp/by_ticket.cpp)
   target_link_libraries(example_sources PRIVATE tensord::client)
