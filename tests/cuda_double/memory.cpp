@@ -1,6 +1,7 @@
 // Virtual memory, pinned memory and copies.
 
 #include <fcntl.h>
+#include <linux/mman.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>

@@ -101,13 +101,16 @@ def test_a_stream_object_lives_as_long_as_a_tensor_remembers_it_and_not_for_ever
 @with_cuda
 def test_a_tensor_can_be_exported_during_a_capture(client, folder):
     driver = Driver()
-    own, warmed_up, new = driver.stream(), driver.stream(), driver.stream()
+    own, named, warmed_up, new = (driver.stream() for _ in range(4))
     tensor, idle = on_gpu(client, stream=own), on_gpu(client)
-    tensor.__dlpack__(stream=warmed_up)
-    for stream in (own, warmed_up):
+    tensor.use_on(named)
+    for stream in (own, named):
         with driver.capturing(stream):
             assert hasattr(tensor, "__cuda_array_interface__")
             tensor.__dlpack__(stream=stream)
+    tensor.__dlpack__(stream=warmed_up)
+    with driver.capturing(warmed_up):
+        tensor.__dlpack__(stream=warmed_up)
     with driver.capturing(new):
         idle.__dlpack__(stream=new)
         with pytest.raises(tensord.InvalidArgument, match="being captured"):

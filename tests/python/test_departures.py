@@ -17,9 +17,22 @@ DESCRIPTORS = 256
 SENDERS = 400
 
 
+# What earlier tests have left mapped in this process, and so in its children.
+inherited_links = set()
+
+
+def links_of(pid):
+    return {line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "tensord-link" in line}
+
+
+@pytest.fixture(autouse=True)
+def note_inherited_links():
+    inherited_links.update(links_of("self"))
+
+
 def costs(pid):
     """A process's descriptors, and the links that it has mapped."""
-    return len(os.listdir(f"/proc/{pid}/fd")), Path(f"/proc/{pid}/maps").read_text().count("tensord-link")
+    return len(os.listdir(f"/proc/{pid}/fd")), len(links_of(pid) - inherited_links)
 
 
 def assert_comes_back_to(before, pid, links=0):

@@ -307,6 +307,8 @@ def test_workers_that_each_train_an_adapter_share_one_copy_of_the_base(client):
         copied = int(smaps.partition("Anonymous:")[2].split()[0])
         return output, in_daemon(net.embed.weight, net.hidden.base.weight), copied
 
+    # The first optimizer imports much of torch, which each process would otherwise do again.
+    torch.optim.SGD(Net().parameters())
     # Not here, since torch refuses backward() in the children of a process that has run it.
     expected = in_processes(3, lambda index: train(adapted(Net().requires_grad_(False), seed=index)))
     assert in_processes(3, work) == [(output, True, 0) for output in expected]
