@@ -29,10 +29,11 @@ def reuse_after_export(client, export):
     export(driver, tensor)
     driver.queue_fill(tensor, 1, unnamed)
     del tensor
-    held = []
-    eventually(lambda: held.append(on_gpu(client)) or held[-1].data_ptr() == address or held.pop() is None)
-    driver.queue_fill(held[-1], 2, 0)
-    assert first_byte(held[-1]) == 2
+    eventually(lambda: all(pool["used_bytes"] == 0 for pool in client.pools()))
+    again = on_gpu(client)
+    assert again.data_ptr() == address
+    driver.queue_fill(again, 2, 0)
+    assert first_byte(again) == 2
     assert driver.read(address, 1, unnamed) == b"\2"
 
 
