@@ -18,7 +18,8 @@ KeptFd::KeptFd(Fd descriptor) {
 
 // The mark is the signal for O_ASYNC, which is never turned on. It varies, to tell the library's own apart too.
 KeptFd KeptFd::marked(Fd descriptor) {
-  constexpr unsigned kSignals = 64;
+  // An emulator keeps the highest few for itself.
+  constexpr unsigned kSignals = 56;
   static constinit std::atomic<unsigned> marks = 0;
   const int mark = static_cast<int>(1 + marks++ % kSignals);
   if (::fcntl(descriptor.get(), F_SETSIG, mark) != 0) fail_errno("cannot mark a descriptor");

@@ -31,6 +31,7 @@ class Legacy(Versioned):
         self.__dlpack__ = lambda stream=None: source.__dlpack__()
 
 
+NUMPY = np.lib.NumpyVersion(np.__version__)
 EXPORTS = {
     "numpy": lambda t: t.numpy(),
     "asarray": np.asarray,
@@ -46,6 +47,8 @@ def address(a):
 
 @pytest.mark.parametrize("export", EXPORTS)
 def test_exports_copy_nothing(client, export):
+    if export == "dlpack" and NUMPY < "2.2.0":
+        pytest.skip("this NumPy makes every array from DLPack read-only")
     for dtype in DTYPES.split():
         expected = np.arange(24).astype(dtype).reshape(2, 3, 4)
         view = client.tensor(expected)[:, ::-1, 1::2]
@@ -76,7 +79,8 @@ def test_capsules_have_the_form_that_was_asked_for_and_free_their_hold(client):
         tensord.wrap(versioned)
     del legacy, versioned
     assert t.ref_count == 1
-    assert address(np.from_dlpack(t, copy=True)) != t.data_ptr()
+    if NUMPY >= "2.1.0":
+        assert address(np.from_dlpack(t, copy=True)) != t.data_ptr()
     with pytest.raises(BufferError):
         t.__dlpack__(dl_device=(2, 0))
 

@@ -15,6 +15,8 @@ from support import run_python, used_bytes
 
 import tensord
 
+# NumPy 1 refuses some lists by itself.
+OR_NUMPYS = "|ragged|NumPy cannot" if np.__version__.startswith("1.") else ""
 ID = 2**53 + 1
 IDS, SCORES = np.array([ID, 2]), np.float32([0.5, 1.5])
 MASKED = np.ma.array([1, 2], mask=[0, 1])
@@ -75,7 +77,7 @@ def quantized():
 REFUSED = {
     "ids and scores": (lambda: (IDS, SCORES), "mixes dtypes.*float32 and int64.*separate keys"),
     "ids and a mask": (lambda: (IDS, IDS > 2), "bool and int64"),
-    "torch's ids and mask": (lambda: [torch.tensor([1, 2]), torch.tensor([True, False])], "bool and int64"),
+    "torch's ids and mask": (lambda: [torch.tensor([1, 2]), torch.tensor([True, False])], f"bool and int64{OR_NUMPYS}"),
     "deep down": (lambda: collections.deque([[IDS], [IDS.astype("int32")]]), "int32 and int64"),
     "an array and a list": (lambda: [SCORES, [0.1, 0.2]], "float32 beside other numbers"),
     "an id among floats": (lambda: [[0.5], [ID]], f"{ID} would be rounded"),
@@ -87,7 +89,7 @@ REFUSED = {
     "a masked subclass": (lambda: MASKED.view(OwnMasked), "masked elements"),
     "the masked constant": (lambda: np.ma.masked, "masked elements"),
     "a mask that reading gives": (Variable, "masked elements"),
-    "rows whose reading gives masks": (lambda: [Variable()], "masked elements"),
+    "rows whose reading gives masks": (lambda: [Variable()], f"masked elements{OR_NUMPYS}"),
     "a mapping in a list": (lambda: [collections.UserDict({0: 5})], "mapping inside"),
     "a mixed table": (lambda: pa.table({"id": IDS, "score": SCORES}), "mixes dtypes"),
     "a mixed frame": (lambda: pd.DataFrame({"id": IDS, "score": SCORES}), "mixes dtypes"),

@@ -29,7 +29,9 @@ def test_each_tensor_comes_back_with_its_dtype_and_shape(client, dtype):
         client.put("alone", expected)
         assert client.get("alone").dtype == dtype
         assert same(client.get("alone").torch(), expected)
-        assert same(torch.from_dlpack(client.get("alone")), expected)
+        # Older versions take no 8-bit floats through DLPack.
+        if torch.__version__ >= "2.10" or not dtype.startswith("float8"):
+            assert same(torch.from_dlpack(client.get("alone")), expected)
         assert same(together[key], expected)
 
 
@@ -135,6 +137,7 @@ def test_tensors_that_are_not_dense_are_refused_by_key(client):
 
 
 @pytest.mark.parametrize("convert", [tensord.Tensor.torch, torch.from_dlpack], ids=["torch", "dlpack"])
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no 4-bit floats")
 def test_a_files_4_bit_floats_reach_torch_in_pairs(client, tmp_path, convert):
     pairs = torch.arange(6, dtype=torch.uint8).view(2, 3)
     save_file({"w": pairs.view(torch.float4_e2m1fn_x2)}, tmp_path / "f4.safetensors")

@@ -45,8 +45,11 @@ def gaps_in(value: Any) -> str | None:
 
 def _has_nulls(column: Any) -> bool:
     if hasattr(column, "null_count") and hasattr(column, "is_null"):
-        # Arrow's null_count leaves out the nulls that a dictionary or a run stands for.
-        return bool(np.asarray(column.is_null()).any())
+        # Arrow's null_count leaves out the nulls that a dictionary or a run stands for, and so does is_null() in
+        # older versions.
+        chunks = getattr(column, "chunks", [column])
+        coded = (chunk.dictionary_decode() for chunk in chunks if hasattr(chunk, "dictionary_decode"))
+        return bool(np.asarray(column.is_null()).any()) or any(chunk.null_count for chunk in coded)
     # Of pandas' types only the extensions have a missing value other than NaN.
     dtype = getattr(column, "dtype", None)
     if not hasattr(dtype, "na_value") or not hasattr(column, "isna"):

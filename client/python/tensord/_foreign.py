@@ -204,11 +204,11 @@ def _stores_its_elements(tensor: Any) -> bool:
 
 
 def _adapt_dlpack(value: Any) -> Adapted | Refusal:
-    device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else _DLPACK_HOST_DEVICES[0]
-    if device not in (*_DLPACK_HOST_DEVICES, *_DLPACK_CUDA_DEVICES):
-        return Refusal("it is not in host memory or an NVIDIA GPU's; move it to the CPU", unsupported=True)
-    stream = {"stream": _DEFAULT_STREAM} if device in _DLPACK_CUDA_DEVICES else {}
     try:
+        device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else _DLPACK_HOST_DEVICES[0]
+        if device not in (*_DLPACK_HOST_DEVICES, *_DLPACK_CUDA_DEVICES):
+            return Refusal("it is not in host memory or an NVIDIA GPU's; move it to the CPU", unsupported=True)
+        stream = {"stream": _DEFAULT_STREAM} if device in _DLPACK_CUDA_DEVICES else {}
         try:
             return Adapted(value.__dlpack__(max_version=(1, 1), **stream))
         except TypeError as error:
