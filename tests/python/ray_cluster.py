@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import inspect
 import os
 import secrets
 import socket
@@ -114,9 +113,7 @@ def running():
         # Each node's agent as in a minimal install. It starts much sooner.
         stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()))
         stack.enter_context(mock.patch.object(ray._private.node.Node, "start_raylet", _start_raylet))
-        # Older versions lack the argument, and go by the environment alone.
-        takes_auth = "enable_token_auth" in inspect.signature(Cluster).parameters
-        cluster = Cluster(enable_token_auth=True) if takes_auth else Cluster()
+        cluster = Cluster(enable_token_auth=True)
         stack.callback(cluster.shutdown)
         head = {"include_dashboard": False, "no_monitor": True, "_system_config": _SYSTEM_CONFIG}
         nodes = [
