@@ -54,7 +54,7 @@ TEST(CudaApi, FunctionsTakeWhatTheToolkitDeclares) {
 TEST(CudaApi, StructsHaveTheToolkitsLayout) {
 #define SAME_PLACE(type, field)                                    \
   EXPECT_EQ(offsetof(ours::type, field), offsetof(::type, field)); \
-  EXPECT_EQ(sizeof(ours::type{}.field), sizeof(::type{}.field)) << #field
+  EXPECT_EQ(sizeof(std::declval<ours::type>().field), sizeof(std::declval<::type>().field)) << #field
   SAME_PLACE(CUuuid, bytes);
   SAME_PLACE(CUmemAccessDesc, location.type);
   SAME_PLACE(CUmemAccessDesc, location.id);
