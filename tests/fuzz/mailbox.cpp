@@ -261,7 +261,7 @@ std::vector<std::string> seeds() {
   seeds.push_back(posted_by(0) + std::string{kScribble, 0, 4, 4, 127, 127, 127, 127, kPoll});
   std::string& crowd = seeds.emplace_back();
   for (std::size_t caller = 0; caller < kCallers; ++caller) crowd += posted_by(static_cast<char>(caller));
-  crowd += kPoll;
+  crowd.push_back(static_cast<char>(kPoll));
   return seeds;
 }
 
