@@ -1,7 +1,10 @@
 // The client's calls that make, publish and fetch values.
 
+#include <algorithm>
+
 #include "base/version.hpp"
 #include "buffers/placement.hpp"
+#include "buffers/unmapper.hpp"
 #include "connection/time_limit.hpp"
 #include "session/client_state.hpp"
 #include "values/outgoing.hpp"
@@ -118,7 +121,17 @@ Value Client::claim(std::string_view ticket) const {
 
 std::uint64_t Client::trim(std::string_view pool) const {
   wire::check_text("pool's name", pool);
-  return ClientState::of(*this).session().ask<wire::Trimmed>(wire::Trim{std::string(pool)}).bytes;
+  Session& session = ClientState::of(*this).session();
+  const std::uint64_t bytes = session.ask<wire::Trimmed>(wire::Trim{std::string(pool)}).bytes;
+  const auto is_on_device = [&](const wire::Pool& any) {
+    return (pool.empty() || any.name == pool) && !any.device.empty();
+  };
+  // The caller may want a GPU's memory for itself next. The call drops what the trim has revoked from the cache.
+  if (bytes != 0 && std::ranges::any_of(session.pools(), is_on_device)) {
+    session.call(wire::GetStatus{});
+    detail::await_background_destruction();
+  }
+  return bytes;
 }
 
 }  // namespace tensord

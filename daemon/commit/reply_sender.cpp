@@ -1,5 +1,7 @@
 #include "daemon/commit/reply_sender.hpp"
 
+#include <algorithm>
+
 #include "base/version.hpp"
 #include "daemon/common/log.hpp"
 #include "wire/failure.hpp"
@@ -34,7 +36,15 @@ void ReplySender::deliver(broker::Answer&& answer) {
   }
   if (std::holds_alternative<wire::Trimmed>(answer.result)) {
     // It says that the memory is back with the system.
-    segments_.after_retirements([this, answer]() mutable { send(std::move(answer)); });
+    const Task reply = [this, answer] {
+      segments_.after_retirements([this, copy = answer]() mutable { send(std::move(copy)); });
+    };
+    const auto is_on_device = [this](const broker::Record& record) {
+      const auto* retired = std::get_if<broker::SegmentRetired>(&record);
+      return retired != nullptr && pools_[retired->pool].config().traits.through_driver;
+    };
+    std::ranges::any_of(broker_.output().records, is_on_device) ? segments_.after_retirements_on_devices(reply)
+                                                                : reply();
   } else {
     send(std::move(answer));
   }

@@ -33,6 +33,10 @@ class SegmentStore {
   std::uint64_t retire(broker::SegmentId id);
   // Runs the task once all host memory that has been retired so far is back with the system, which may be at once.
   void after_retirements(Task task);
+  // The same for the memory of devices.
+  void after_retirements_on_devices(Task task) {
+    driver_.run([task = std::move(task)] { return task; });
+  }
 
   // While requests keep coming, committing leaves one core to them and their clients.
   void note_request(Nanos now) { last_request_.store(now, std::memory_order_relaxed); }

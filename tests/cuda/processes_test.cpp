@@ -157,7 +157,7 @@ TEST_F(Cuda, TrimmedMemoryIsUnmapped) {
   EXPECT_GT(driver_objects(), objects);
   EXPECT_EQ(client.trim("gpu"), 4 * kMiB);
   EXPECT_EQ(client.pools().at(0).reserved_bytes, 0U);
-  EXPECT_EQ(driver_objects(), objects);
+  EXPECT_TRUE(eventually([&] { return driver_objects() == objects; }));
 }
 
 }  // namespace

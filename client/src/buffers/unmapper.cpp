@@ -2,15 +2,20 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <deque>
 #include <system_error>
 
 #include "base/parallel.hpp"
+#include "base/scheduler.hpp"
 #include "memory/mappers.hpp"
 #include "threads/locks.hpp"
 
 namespace tensord::detail {
 namespace {
+
+std::atomic<std::uint64_t> mappings_given = 0;
+std::atomic<std::uint64_t> mappings_destroyed = 0;
 
 // Its thread ends whenever there is nothing left to do.
 class Unmapper {
@@ -21,6 +26,7 @@ class Unmapper {
     if (!work.running) start_background_thread([this] { run(); });
     work.running = true;
     work.mappings.push_back(std::move(mapping));
+    ++mappings_given;
   }
 
   // The driver shuts down at exit, and must not be called meanwhile.
@@ -41,6 +47,7 @@ class Unmapper {
     while (true) {
       const std::lock_guard unmapping(unmapping_);
       if (stopped_(unmapping) || !take_next()) return;
+      ++mappings_destroyed;
     }
   }
 
@@ -81,6 +88,11 @@ void destroy_in_background(std::shared_ptr<const void> mapping) noexcept {
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
     // No thread can be started, so it has been destroyed here.
   }
+}
+
+void await_background_destruction() {
+  for (const std::uint64_t goal = mappings_given; mappings_destroyed < goal && !driver_is_inherited();)
+    nap(100 * kMicrosecond);
 }
 
 }  // namespace tensord::detail
