@@ -1,5 +1,8 @@
 include(GoogleTest)
 
+# Neither these suites nor the code that they test start a thread, so the thread sanitizer has nothing to find there.
+set(without_threads broker config cuda_api journal memory)
+
 # tensord_test(FOLDER [DEPENDENCY...]): the program FOLDER_test, made of all sources below FOLDER/.
 function(tensord_test folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
@@ -9,7 +12,11 @@ function(tensord_test folder)
   # Optimising test bodies doubles their build time and makes no test faster.
   target_compile_options(${folder}_test PRIVATE -O0)
   set_target_properties(${folder}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  gtest_discover_tests(${folder}_test DISCOVERY_MODE PRE_TEST TEST_PREFIX ${folder}.)
+  if(TENSORD_SANITIZE STREQUAL "thread" AND folder IN_LIST without_threads)
+    set_target_properties(${folder}_test PROPERTIES EXCLUDE_FROM_ALL ON)
+  else()
+    gtest_discover_tests(${folder}_test DISCOVERY_MODE PRE_TEST TEST_PREFIX ${folder}.)
+  endif()
 endfunction()
 
 tensord_test(base tensord_base)

@@ -8,6 +8,7 @@
 #include <array>
 #include <climits>
 
+#include "base/fail.hpp"
 #include "tensord.pb.h"
 
 namespace tensord::wire {
@@ -209,7 +210,7 @@ void encode(const Message& message, std::string& out) {
   Twin<Message> twin;
   auto& proto = twin.make();
   store(message, proto);
-  proto.AppendToString(&out);
+  if (!proto.AppendToString(&out)) fail(Code::invalid_argument, "a message must have less than 2 GiB");
 }
 
 template <class Message>
