@@ -102,6 +102,9 @@ TEST_F(Bundles, MayLieInMoreSegmentsThanAFrameHasDescriptors) {
 }
 
 TEST_F(Bundles, MayLieInAsManyBuffersAsStated) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "it has one thread, and takes minutes under the thread sanitizer";
+#endif
   constexpr int kMost = 262'144;
   std::vector<Bundle::Entry> entries;
   entries.reserve(kMost + 1);

@@ -52,7 +52,8 @@ void PendingCalls::wake_all() noexcept {
 }
 
 void PendingCalls::fail_all(const Error& error) noexcept {
-  for (auto& [id, call] : calls_) call.failure.emplace(error);
+  // Copies would share their text, by a count that the thread sanitizer cannot see.
+  for (auto& [id, call] : calls_) call.failure.emplace(error.code(), error.what());
   wake_all();
 }
 

@@ -39,7 +39,7 @@ class ContextFences::Waiter {
   bool is_done(std::uint64_t round, bool wait) {
     std::unique_lock lock(mutex_);
     if (wait) ended_.wait(lock, [&] { return done_ >= round || failure_; });
-    if (done_ < round && failure_) throw Error(*failure_);
+    if (done_ < round && failure_) throw Error(failure_->code(), failure_->what());
     return done_ >= round;
   }
 
