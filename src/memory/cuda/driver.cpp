@@ -92,7 +92,10 @@ std::vector<DeviceInfo> list_gpus() {
   return gpus;
 }
 
-[[maybe_unused]] const int kWatchesForks = ::pthread_atfork(nullptr, nullptr, [] { forked = started.load(); });
+// A child runs its handlers in the order of their registration, and the library's others let go of GPU memory.
+[[gnu::constructor(101)]] void watch_forks() {
+  ::pthread_atfork(nullptr, nullptr, [] { forked = started.load(); });
+}
 
 }  // namespace
 
