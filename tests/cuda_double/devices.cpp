@@ -1,7 +1,6 @@
 // Starting up, devices and contexts, and what tests ask the double itself.
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -60,6 +59,12 @@ void read_environment(State& all) {
     all.log = ::open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
 }
 
+// The child of a fork goes without, since another thread of its parent may have had the lock. It only counts its calls.
+std::unique_lock<std::mutex> lock_state() {
+  const pid_t owner = state().initialised_in;
+  return owner != 0 && owner != ::getpid() ? std::unique_lock<std::mutex>() : std::unique_lock(state().mutex);
+}
+
 void wait_while_held(const char* name) {
   const std::vector<std::string> parts = split("CUDA_DOUBLE_HOLD", ':');
   if (parts.size() != 2 || parts[0] != name || ::access(parts[1].c_str(), F_OK) != 0) return;
@@ -70,11 +75,7 @@ void wait_while_held(const char* name) {
 }  // namespace
 
 State& state() {
-  static State* const all = [] {
-    // Another thread of the parent may have been inside a call.
-    ::pthread_atfork(nullptr, nullptr, [] { new (&state().mutex) std::mutex; });
-    return new State;
-  }();
+  static auto* const all = new State;
   return *all;
 }
 
@@ -86,7 +87,7 @@ void die(const char* why) {
 CUresult call(const char* name, const std::function<void()>& body) {
   wait_while_held(name);
   State& all = state();
-  const std::lock_guard lock(all.mutex);
+  const auto lock = lock_state();
   const bool is_init = std::strcmp(name, "cuInit") == 0;
   if (is_init && all.initialised_in == 0) read_environment(all);
   if (all.log >= 0) ::dprintf(all.log, "%s\n", name);
@@ -218,19 +219,19 @@ extern "C" {
 
 // How often a function has been called; "" counts them all.
 std::uint64_t cuda_double_calls(const char* name) {
-  const std::lock_guard lock(state().mutex);
+  const auto lock = lock_state();
   return state().calls[name];
 }
 
 // The nth call of the function from now gives this code.
 void cuda_double_fail(const char* name, std::uint64_t nth, int code) {
-  const std::lock_guard lock(state().mutex);
+  const auto lock = lock_state();
   state().failures[{name, state().calls[name] + nth}] = static_cast<CUresult>(code);
 }
 
 // How many handles, reservations, mappings and contexts pushed by this thread there are.
 std::uint64_t cuda_double_objects() {
-  const std::lock_guard lock(state().mutex);
+  const auto lock = lock_state();
   return state().handles.size() + state().reservations.size() + state().mappings.size() + depth;
 }
 }

@@ -25,6 +25,7 @@
 #pragma GCC visibility pop
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <map>
@@ -100,7 +101,7 @@ struct Created {
 struct State {
   std::mutex mutex;
   std::condition_variable host_function_ended;
-  pid_t initialised_in = 0;
+  std::atomic<pid_t> initialised_in = 0;
   std::vector<int> visible;
   std::size_t granularity = 2 << 20;
   std::size_t capacity = 1 << 30;
