@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 import threading
 import warnings
 from pathlib import Path
@@ -292,7 +293,7 @@ def test_a_name_that_holds_one_tensor_is_refused(client):
         load_module("net", Net)
 
 
-def test_workers_that_each_train_an_adapter_share_one_copy_of_the_base(client):
+def train_adapters_in_forked_workers():
     def train(net):
         optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr=0.01)
         net(TOKENS).square().mean().backward()
@@ -313,6 +314,12 @@ def test_workers_that_each_train_an_adapter_share_one_copy_of_the_base(client):
     expected = in_processes(3, lambda index: train(adapted(Net().requires_grad_(False), seed=index)))
     assert in_processes(3, work) == [(output, True, 0) for output in expected]
     assert expected[0] != expected[1]
+
+
+def test_workers_that_each_train_an_adapter_share_one_copy_of_the_base(client):
+    # From a new interpreter, since autograd does not survive a fork after much that earlier tests may have done.
+    program = "import test_models; test_models.train_adapters_in_forked_workers()"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True, timeout=5 * PATIENCE)
     eventually(lambda: used_bytes(client) < 1.5 * bytes_of(Net()))
 
 
