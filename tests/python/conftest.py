@@ -21,7 +21,7 @@ def daemon(monkeypatch):
         monkeypatch.setenv("TENSORD_SOCKET", started.socket)
         yield started
         # Or the next test would find a client of this daemon there.
-        _pickling.process_client.cache_clear()
+        _pickling._clients.clear()
 
 
 @pytest.fixture

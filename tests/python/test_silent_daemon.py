@@ -181,6 +181,28 @@ def test_closing_an_end_ends_another_threads_wait_for_the_daemon(daemon, client)
         assert isinstance(waiting.exception(PATIENCE), tensord.Closed)
 
 
+@pytest.mark.parametrize("call", ["tensor.clone().numpy()", "tensor.torch()"])
+def test_closing_a_client_leaves_a_call_of_its_tensor_alone(daemon, client, call):
+    client.put("large", np.full(1 << 20, 7))
+    program = """
+        import os, signal, sys, gevent, torch, tensord
+        from support import eventually
+        client, pid = tensord.connect(sys.argv[1]), int(sys.argv[2])
+        tensor = client.get("large")
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            eventually(lambda: ") T " in open(f"/proc/{pid}/stat").read())
+            waiting = gevent.spawn(lambda: eval(sys.argv[3]))
+            gevent.sleep(0)
+            assert not waiting.ready()
+            client.close()
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert (waiting.get() == 7).all()
+    """
+    run_python(program, daemon.socket, daemon.pid, call, cwd=os.path.dirname(__file__))
+
+
 def test_dropping_closing_forking_and_exit_need_no_answer(daemon, client):
     program = """
         import os, signal, sys, tensord

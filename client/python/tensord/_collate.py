@@ -75,10 +75,14 @@ def _reduce(tensor: _Stacked) -> _pickling.Reduced:
 ForkingPickler.register(_Stacked, _reduce)
 
 
-@functools.cache
+_clients: dict[int, Client] = {}
+
+
 def _client_of(pid: int) -> Client:
     """Each worker finds the daemon afresh, whichever its parent used before the fork."""
-    return connect()
+    if pid not in _clients:
+        _clients.setdefault(pid, connect())
+    return _clients[pid]
 
 
 def _is_dense_on_host(tensor: torch.Tensor) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import functools
 import os
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -20,11 +19,15 @@ TTL = 60.0
 
 Reduced = tuple[Any, tuple[Any, ...]]
 
+_clients: dict[bytes | None, Client] = {}
 
-@functools.cache
+
 def process_client(socket: bytes | None = None) -> Client:
     """A client that lasts as long as this process. A forked child's copy becomes a client of its own."""
-    return connect(None if socket is None else os.fsdecode(socket))
+    if socket not in _clients:
+        # Several threads may connect at once. The first client stays, where functools.cache would drop it in use.
+        _clients.setdefault(socket, connect(None if socket is None else os.fsdecode(socket)))
+    return _clients[socket]
 
 
 def make_ticket(value: _core.Tensor | Bundle, ttl: float = TTL) -> tuple[bytes, str] | None:

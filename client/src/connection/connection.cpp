@@ -45,6 +45,7 @@ Response Connection::call(wire::Call call, std::span<const int> descriptors) {
   PendingCall& pending = calls_(lock).add(std::move(call), descriptors.size());
   const AtExit end([&] { end_call(lock, pending); });
   std::uint64_t* const timeout = timeout_of(pending.request.call);
+  pending.ends_with_client = timeout != nullptr || std::holds_alternative<wire::Get>(pending.request.call);
   const TimeLimit unless_the_call_has_one(timeout != nullptr ? *timeout : 0);
   CallClock clock(timeout != nullptr ? *timeout : 0);
   bool told_to_expire = false;
@@ -289,7 +290,7 @@ void Connection::break_socket() noexcept {
 void Connection::abort_calls() noexcept {
   const std::lock_guard lock(mutex_);
   state_(lock).calls_aborted = true;
-  calls_(lock).fail_all(Error(Code::closed, "the client was closed"));
+  calls_(lock).close_client();
   if (state_(lock).reading && line_(lock).socket()) ask_for_status(lock);
 }
 

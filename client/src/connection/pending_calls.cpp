@@ -57,6 +57,13 @@ void PendingCalls::fail_all(const Error& error) noexcept {
   wake_all();
 }
 
+void PendingCalls::close_client() noexcept {
+  for (auto& [id, call] : calls_) {
+    if (call.ends_with_client) call.failure.emplace(Code::closed, "the client was closed");
+  }
+  wake_all();
+}
+
 void PendingCalls::follow(ConnectionLock& lock, PendingCall& call, Nanos deadline) {
   followers_[call.request.id] = &call;
   call.wakeup.sleep(lock, deadline);

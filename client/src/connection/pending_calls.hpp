@@ -20,6 +20,8 @@ struct PendingCall {
   std::optional<Response> response;
   std::optional<Error> failure;
   Wakeup wakeup;
+  // Whether closing the client ends it. Tensors outlive their client, so their calls go on unless they wait.
+  bool ends_with_client = false;
   // How many calls had been left in doubt when it was sent.
   std::uint64_t doubts_before = 0;
 };
@@ -46,6 +48,7 @@ class PendingCalls {
 
   void wake_all() noexcept;
   void fail_all(const Error& error) noexcept;
+  void close_client() noexcept;
   // Sleeps while another thread reads the socket.
   void follow(ConnectionLock& lock, PendingCall& call, Nanos deadline);
   void wake_a_follower() noexcept;
