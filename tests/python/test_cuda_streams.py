@@ -119,6 +119,19 @@ def test_a_tensor_can_be_exported_during_a_capture(client, folder):
 
 
 @with_cuda
+def test_a_capture_leaves_the_other_streams_in_order(client, folder):
+    driver = Driver()
+    own, writer, reader = (driver.stream() for _ in range(3))
+    tensor = on_gpu(client, stream=own)
+    for stream in (writer, reader):
+        tensor.use_on(stream)
+    with driver.capturing(own):
+        driver.queue_fill(tensor, 1, writer)
+        tensor.use_on(reader)
+    assert driver.read(tensor.data_ptr(), 1, reader) == bytes([1])
+
+
+@with_cuda
 def test_managed_memory_is_taken_as_a_gpus(client, folder):
     source = client.tensor(bytes([5, 6]), device="cuda:0")
 

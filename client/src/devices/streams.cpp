@@ -101,7 +101,7 @@ void remember(StreamList& list, const DeviceStream& stream) {
 }
 
 // Nothing can be ordered with a stream while a graph is being captured on it. A stream that the buffer knows has been
-// ordered before, and another needs no order if the buffer's are idle.
+// ordered with that one before, and still waits for the rest. Another needs no order if the buffer's are idle.
 void order_after_others(Storage& storage, const DeviceStream& later) {
   Device& device = *later.device;
   device.require_own(later.stream);
@@ -115,7 +115,12 @@ void order_after_others(Storage& storage, const DeviceStream& later) {
     return any.stream != memory::kAllStreams && !device.fence(any.stream);
   };
   if (captures(later) || std::ranges::any_of(others, captures)) {
-    if (is_known(storage.ensure_stream_list(), later) || std::ranges::all_of(others, is_idle)) return;
+    if (std::ranges::all_of(others, is_idle)) return;
+    const bool known = is_known(storage.ensure_stream_list(), later);
+    if (known && captures(later)) return;
+    // An order after all streams would break the capture.
+    if (known && std::ranges::count(others, memory::kAllStreams, &DeviceStream::stream) == 0)
+      std::erase_if(others, captures);
     device.require_running(later.stream);
     for (const DeviceStream& other : others) {
       if (captures(other)) device.require_running(other.stream);
