@@ -129,7 +129,7 @@ std::uint64_t Client::trim(std::string_view pool) const {
   // The caller may want a GPU's memory for itself next. The call drops what the trim has revoked from the cache.
   if (bytes != 0 && std::ranges::any_of(session.pools(), is_on_device)) {
     session.call(wire::GetStatus{});
-    detail::await_background_destruction();
+    detail::await_background_destruction(later_by(monotonic_now(), detail::kPatience));
   }
   return bytes;
 }

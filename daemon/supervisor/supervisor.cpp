@@ -33,16 +33,11 @@ std::uint64_t id_in(std::string_view name) {
   return id;
 }
 
-std::uint64_t number_in(const char* variable) {
-  const char* text = std::getenv(variable);
-  return text == nullptr ? 0 : std::strtoull(text, nullptr, 10);
-}
-
 // The keeper's names are in a file, so that no limit on the environment limits their number.
 bool fetch_names_from_keeper() {
-  const auto file = static_cast<int>(number_in(kKeeperVariable));
+  const auto file = static_cast<int>(systemd::number_of(kKeeperVariable));
   ::unsetenv(kKeeperVariable);
-  if (file == 0 || std::cmp_not_equal(number_in("LISTEN_PID"), ::getpid())) return false;
+  if (file == 0 || !systemd::names_this_process("LISTEN_PID")) return false;
   std::string names(std::max<off_t>(::lseek(file, 0, SEEK_END), 0), '\0');
   if (std::cmp_not_equal(::pread(file, names.data(), names.size(), 0), names.size())) {
     fail_errno("cannot read the keeper's list of descriptors");
@@ -80,7 +75,7 @@ Supervisor::Supervisor(bool trust_systemd) {
     }
   }
 
-  if (std::getenv("NOTIFY_SOCKET") != nullptr) capacity_ = std::min(number_in("FDSTORE"), kMostInSystemd);
+  if (std::getenv("NOTIFY_SOCKET") != nullptr) capacity_ = std::min(systemd::number_of("FDSTORE"), kMostInSystemd);
   if (to_keeper) connect_to_keeper(std::move(to_keeper));
   if (const Nanos timeout = systemd::watchdog_timeout()) heartbeat_ = timeout / 3;
 }

@@ -21,10 +21,10 @@ std::string text_of(const char* variable) {
   return text != nullptr ? text : "";
 }
 
+}  // namespace
+
 std::uint64_t number_of(const char* variable) { return std::strtoull(text_of(variable).c_str(), nullptr, 10); }
 bool names_this_process(const char* variable) { return std::cmp_equal(number_of(variable), ::getpid()); }
-
-}  // namespace
 
 std::vector<Passed> take_descriptors() {
   const std::uint64_t count = names_this_process("LISTEN_PID") ? number_of("LISTEN_FDS") : 0;

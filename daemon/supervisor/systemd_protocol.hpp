@@ -9,8 +9,12 @@
 // What a service and systemd tell each other, as sd_listen_fds(3), sd_notify(3) and sd_watchdog_enabled(3) specify it.
 // libsystemd is not used, because the portable wheels would have to carry it for these few lines, on every processor.
 //
-// These use the environment, so the first two must be called before there are threads.
+// These use the environment, so all but `notify` must be called before there are threads.
 namespace tensord::daemon::systemd {
+
+// What a variable of the environment holds, or 0 if it is not set.
+std::uint64_t number_of(const char* variable);
+bool names_this_process(const char* variable);
 
 struct Passed {
   std::string name;

@@ -42,10 +42,15 @@ bool suits(const Storage& storage, const Placement& placement) {
   return suits(device->kind().memory(), placement) && allows_device(placement, device->info().uuid);
 }
 
-std::uint32_t named_pool(const Session& session, const Placement& placement) {
-  const auto& pools = session.pools();
-  const auto pool =
-      std::find_if(pools.begin(), pools.end(), [&](const wire::Pool& any) { return any.name == placement.pool; });
+std::uint32_t named_pool(Session& session, const Placement& placement) {
+  std::span<const wire::Pool> pools = session.pools();
+  auto pool = std::ranges::find(pools, placement.pool, &wire::Pool::name);
+  // A daemon serves before its GPU driver has started, so a pool that seems to be missing may still come.
+  if (pool == pools.end() || lacks_device(*pool)) {
+    session.await_pools();
+    pools = session.pools();
+    pool = std::ranges::find(pools, placement.pool, &wire::Pool::name);
+  }
   if (pool == pools.end()) throw wire::no_such_pool(placement.pool);
   if (!suits(memory_of(*pool), placement)) {
     fail(Code::invalid_argument, "pool ", quote(pool->name), " has ", to_string(memory_of(*pool)),
@@ -70,13 +75,6 @@ std::uint32_t pool_of_kind(const Session& session, Memory memory) {
          needs.empty() ? "" : ", which needs ", needs, "; tensorctl pools lists what it has");
   }
   return pool - pools.begin();
-}
-
-// A daemon serves before its GPU driver has started, so a pool that seems to be missing may still come.
-std::uint32_t awaited_named_pool(Session& session, const Placement& placement) {
-  const auto is_ready = [&](const wire::Pool& pool) { return pool.name == placement.pool && !lacks_device(pool); };
-  if (std::ranges::none_of(session.pools(), is_ready)) session.await_pools();
-  return named_pool(session, placement);
 }
 
 std::uint32_t awaited_device_pool(Session& session, const memory::DeviceMapper& kind, const Placement& placement) {
@@ -156,8 +154,7 @@ StorageRef allocate_shared(Session& session, const Placement& placement, std::ui
     fail(Code::invalid_argument, "mem is the process's own heap: it is in no pool and cannot be shared");
   const TimeLimit limit(placement.timeout);
   if (!placement.pool.empty())
-    return allocate_in(session, awaited_named_pool(session, placement), placement.timeout, placement.stream, length,
-                       fill);
+    return allocate_in(session, named_pool(session, placement), placement.timeout, placement.stream, length, fill);
   if (const std::uint32_t dma = preferred_pool(session.pools(), Memory::dma);
       kind == Memory::auto_ && dma != Session::kNoPool) {
     try {

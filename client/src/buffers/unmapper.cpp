@@ -90,9 +90,9 @@ void destroy_in_background(std::shared_ptr<const void> mapping) noexcept {
   }
 }
 
-void await_background_destruction() {
-  for (const std::uint64_t goal = mappings_given; mappings_destroyed < goal && !driver_is_inherited();)
-    nap(100 * kMicrosecond);
+void await_background_destruction(Nanos deadline) {
+  const std::uint64_t goal = mappings_given;
+  while (mappings_destroyed < goal && !driver_is_inherited() && monotonic_now() < deadline) nap(100 * kMicrosecond);
 }
 
 }  // namespace tensord::detail

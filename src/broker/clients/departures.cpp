@@ -34,7 +34,8 @@ void Departures::end_hold(ClientId client, const Hold& hold) {
 }
 
 void Departures::keep_cache_counters_of(ClientId client) {
-  const shared::LedgerHeader& header = context_.ledger(client).header();
+  const shared::Ledger ledger = context_.ledger(client);
+  const shared::LedgerHeader& header = ledger.header();
   for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
     if (!access_.may_write(client, pool)) continue;
     Counters::Pool& counters = context_.counters().pools[pool];
