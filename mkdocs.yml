@@ -47,6 +47,7 @@ nav:
       - docs/getting-started/first-steps.md
   - Guides:
       - docs/guides/names.md
+      - docs/guides/cache.md
       - docs/guides/arrays.md
       - docs/guides/channels.md
       - docs/guides/passing.md

@@ -37,7 +37,7 @@ NameDetails show(const Client& client, const std::string& name) {
     std::vector<ClientInfo> holders = client.clients(name);
     Value value;
     try {
-      value = client.get(name);
+      value = client.peek(name);
     } catch (const Error& error) {
       // Its GPU is not visible here.
       if (error.code() != Code::unsupported) throw;

@@ -70,7 +70,7 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
       clients_(loop_, broker_, supervisor, connections_, committer_),
       importer_(broker_, supervisor, pools_, segments_),
       entrance_(
-          loop_, listener, place, supervisor, [this](Fd socket) { connections_.admit(std::move(socket)); },
+          loop_, listener, place, supervisor, [this](Fd socket) { clients_.admit(std::move(socket)); },
           [this] {
             recorder_.restore_marks();
             supervisor_watch_.follow_up();

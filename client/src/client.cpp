@@ -26,13 +26,6 @@ Tensor allocate_tensor(const Client& client, Dims shape, DType dtype, const Plac
       {allocate(detail::Home(ClientState::of(client)), placement, layout.nbytes(), fill), std::move(layout)});
 }
 
-// A tensor from before the program closed its descriptors is still this client's, and must not be copied.
-Session& session_for(ClientState& client, const Value& value) {
-  Session& present = client.session();
-  Session* own = client.has_renewed() ? detail::session_of(value) : nullptr;
-  return own != nullptr && own->owner().get() == &client ? *own : present;
-}
-
 }  // namespace
 
 Client connect(const ConnectOptions& options) { return ClientState::connect(options); }

@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "daemon/common/log.hpp"
+#include "daemon/connections/peer.hpp"
 #include "daemon/supervisor/blame.hpp"
 #include "wire/limits.hpp"
 #include "wire/request_traits.hpp"
@@ -19,6 +20,18 @@ ClientRegistry::ClientRegistry(EventLoop& loop, broker::Broker& broker, const Su
       connections_(connections),
       committer_(committer),
       next_look_(loop, [this] { look_at_lingerers(); }) {}
+
+void ClientRegistry::admit(Fd socket) {
+  broker::Peer peer = peer_of_socket(socket.get());
+  Connection& connection = connections_.add(std::move(socket), std::move(peer));
+  const std::size_t of_user = connections_.account_of(connection.peer).connections.size();
+  try {
+    broker_.admit_connection(connection.peer, of_user - 1, connections_.size() - 1, monotonic_now());
+  } catch (const Error& error) {
+    connection.refuse(error);
+  }
+  committer_.carry_out();
+}
 
 void ClientRegistry::greet(Connection& connection, const wire::Request& request, std::vector<Fd>& descriptors) {
   const auto* hello = std::get_if<wire::Hello>(&request.call);

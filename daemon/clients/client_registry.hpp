@@ -19,6 +19,8 @@ class ClientRegistry {
   ClientRegistry(EventLoop& loop, broker::Broker& broker, const Supervisor& supervisor, ConnectionTable& connections,
                  Committer& committer);
 
+  // For a socket that has just been accepted. Past a limit, it says why and hangs up.
+  void admit(Fd socket);
   // Handles a connection's first request, which makes a client or resumes one. Throws if it is refused.
   void greet(Connection& connection, const wire::Request& request, std::vector<Fd>& descriptors);
   // Makes the child's client. Throws if the request is malformed.

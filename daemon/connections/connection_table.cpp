@@ -2,23 +2,10 @@
 
 #include <cassert>
 
-#include "daemon/connections/peer.hpp"
-
 namespace tensord::daemon {
 
 ConnectionTable::ConnectionTable(EventLoop& loop, const broker::Broker& broker, Connection::Owner& owner, bool polls)
     : loop_(loop), broker_(broker), owner_(owner), readers_(loop), mailboxes_(polls) {}
-
-void ConnectionTable::admit(Fd socket) {
-  broker::Peer peer = peer_of_socket(socket.get());
-  Connection& connection = add(std::move(socket), std::move(peer));
-  const Account& account = account_of(connection.peer);
-  try {
-    broker_.require_room_for_connection(connection.peer, account.connections.size() - 1, connections_.size() - 1);
-  } catch (const Error& error) {
-    connection.refuse(error);
-  }
-}
 
 Connection& ConnectionTable::add(Fd socket, broker::Peer peer) {
   Account& account = account_of(peer);

@@ -16,9 +16,8 @@ class ConnectionTable {
   // All connections report to `owner`. Unless `polls`, no mailbox is ever opened.
   ConnectionTable(EventLoop& loop, const broker::Broker& broker, Connection::Owner& owner, bool polls);
 
-  // For a socket that has just been accepted. Past a limit, it says why and hangs up.
-  void admit(Fd socket);
   Connection& add(Fd socket, broker::Peer peer);
+  [[nodiscard]] std::size_t size() const { return connections_.size(); }
   // Destroys it once the present callback has returned.
   void remove_later(Connection& connection);
 

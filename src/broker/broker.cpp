@@ -34,6 +34,11 @@ void Broker::publish() {
   arrivals_.publish();
 }
 
+void Broker::admit_connection(const Peer& peer, std::uint64_t of_user, std::uint64_t in_all, Nanos now) {
+  begin_event(now);
+  arrivals_.admit_connection(peer, of_user, in_all);
+}
+
 ClientId Broker::add_client(const Peer& peer, const std::string& secret, shared::Ledger ledger, Nanos now) {
   begin_event(now);
   return arrivals_.add(peer, secret, ledger);

@@ -11,7 +11,7 @@ namespace tensord::broker {
 // Besides its State it touches only the shared words of ledgers, control cells and links. Neither it nor any of its
 // parts has a lock, so one thread must make all calls.
 //
-// The events that take a client throw Error where they refuse it, and have then changed nothing. A request is never
+// The events that take a client throw Error where they refuse it, and have then added nothing. A request is never
 // refused by an exception but by an answer.
 //
 // This class only wires the parts together, and frames each event: what has expired goes before it, and the calls that
@@ -29,6 +29,8 @@ class Broker {
   // For a Fork that does not get as far as fork_client().
   void fork_handled(ClientId parent, std::uint64_t number) { arrivals_.fork_handled(parent, number); }
 
+  // Given how many connections the server has already, with or without a client.
+  void admit_connection(const Peer& peer, std::uint64_t of_user, std::uint64_t in_all, Nanos now);
   ClientId add_client(const Peer& peer, const std::string& secret, shared::Ledger ledger, Nanos now);
   ClientId fork_client(ClientId parent, const wire::Fork& fork, shared::Ledger ledger, Nanos now);
   // A new connection for a client that exists.
@@ -71,10 +73,6 @@ class Broker {
 
   // With nothing unset.
   [[nodiscard]] UserLimits limits_of(const Peer& peer) const { return limits_.limits_of(peer); }
-  // Given how many connections the server has already, with or without a client.
-  void require_room_for_connection(const Peer& peer, std::uint64_t of_user, std::uint64_t in_all) const {
-    limits_.require_room_for_connection(peer, of_user, in_all);
-  }
   [[nodiscard]] Nanos next_deadline() const;
   [[nodiscard]] wire::Welcome welcome(ClientId client) const;
   [[nodiscard]] bool may_write(ClientId client, PoolId pool) const { return access_.may_write(client, pool); }
@@ -106,17 +104,21 @@ class Broker {
   Borrowing borrowing_{context_, access_, limits_, loan_tracer_, holds_};
   // objects/
   Values values_{context_, access_, limits_, holds_};
-  Names names_{context_, access_, limits_, holds_, ownership_, values_};
-  Tickets tickets_{context_, access_, limits_, holds_, values_};
-  Gradients gradients_{context_, access_, limits_, holds_, values_};
-  // channels/
-  Leftovers leftovers_{context_.state(), link_memory_, loans_};
-  Allowances allowances_{context_};
-  Channels channels_{context_, access_, limits_, link_memory_, message_counts_, loans_, leftovers_, allowances_};
+  LimitEvictor limit_evictor_{context_, limits_, holds_};
+  Names names_{context_, access_, holds_, ownership_, values_, limit_evictor_};
+  Batches batches_{context_, access_, names_};
+  Tickets tickets_{context_, access_, holds_, values_, limit_evictor_};
+  Gradients gradients_{context_, access_, holds_, values_, limit_evictor_};
   // reclaim/
   Collector collector_{context_, segments_, holds_, loans_, gradients_};
   Reclaimer reclaimer_{context_, access_, segments_, holds_, loans_, collector_};
-  Evictor evictor_{context_, segments_, holds_, names_, collector_};
+  Evictor evictor_{context_, segments_, limit_evictor_, collector_};
+  DescriptorRoom descriptor_room_{context_, limits_, segments_, evictor_};
+  // channels/
+  Leftovers leftovers_{context_.state(), link_memory_, loans_};
+  Allowances allowances_{context_};
+  Channels channels_{context_, access_,    limits_,     link_memory_,   message_counts_,
+                     loans_,   leftovers_, allowances_, limit_evictor_, descriptor_room_};
   // reports/
   HolderReport holder_report_{context_, access_, loan_tracer_};
   PoolReport pool_report_{context_, access_, loan_tracer_, holds_, loans_, collector_};
@@ -125,18 +127,20 @@ class Broker {
   // allocation/
   BufferMaker buffer_maker_{context_, holds_};
   RoomMaker room_maker_{context_, limits_, segments_, placement_, leftovers_, collector_, reclaimer_, evictor_};
-  Allocator allocator_{context_, access_, limits_, segments_, placement_, holder_report_, buffer_maker_, room_maker_};
-  Imports imports_{context_, access_, limits_, segments_, holds_, reclaimer_, holder_report_, buffer_maker_};
+  Allocator allocator_{context_,       access_,       limits_,     segments_,     placement_,
+                       holder_report_, buffer_maker_, room_maker_, limit_evictor_};
+  Imports imports_{context_,   access_,        limits_,       segments_,      holds_,
+                   reclaimer_, holder_report_, buffer_maker_, limit_evictor_, descriptor_room_};
   // clients/
-  Arrivals arrivals_{context_, access_, limits_, holds_, borrowing_};
+  Arrivals arrivals_{context_, access_, limits_, holds_, borrowing_, descriptor_room_};
   Departures departures_{context_, access_, segments_, holds_, names_, tickets_, channels_};
   // requests/
   OnceOnly once_only_{context_, buffer_maker_};
   Cancellation cancellation_{context_, holds_, names_, channels_};
   Dispatcher dispatcher_{
       context_, once_only_,
-      std::tie(holds_, ownership_, borrowing_, names_, tickets_, gradients_, channels_, reclaimer_, holder_report_,
-               pool_report_, channel_report_, status_report_, allocator_, imports_, cancellation_)};
+      std::tie(holds_, ownership_, borrowing_, names_, batches_, tickets_, gradients_, channels_, reclaimer_,
+               holder_report_, pool_report_, channel_report_, status_report_, allocator_, imports_, cancellation_)};
   // restart/
   Recovery recovery_{context_, access_,  segments_,  link_memory_, holds_,   loans_,
                      names_,   tickets_, gradients_, leftovers_,   channels_};

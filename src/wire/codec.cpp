@@ -124,6 +124,13 @@ MESSAGE(Get, name, newer_than, timeout, writable, elect)
 MESSAGE(Elected, name)
 MESSAGE(Resign, name)
 MESSAGE(Remove, name)
+MESSAGE(PutMany, puts)
+MESSAGE(GetMany, names, peek)
+MESSAGE(ContainsMany, names)
+MESSAGE(RemoveMany, names)
+MESSAGE(Revisions, revisions)
+MESSAGE(FoundItem, parts, content, revision)
+MESSAGE(FoundMany, grants, items)
 MESSAGE(Share, ticket, value, ttl, claims, sponsor)
 MESSAGE(Claim, ticket)
 MESSAGE(SetGradient, hold, base, value)
@@ -162,10 +169,12 @@ MESSAGE(Channels, ends)
 #define CALLS                                                                                                      \
   hello, fork, cancel, allocate, release, open, put, get, resign, remove, share, claim, count_holders, reclaim,    \
       set_gradient, get_gradient, trim, list_names, list_pools, list_clients, get_status, join, leave, list_links, \
-      open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics, expire
-#define RESULTS                                                                                                  \
-  failure, done, welcome, grant, opened, published, writable_elsewhere, found, elected, holders, trimmed, names, \
-      pools, clients, status, grants, joined, links, link_opened, inspected, channels, returns, metrics
+      open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics, expire, put_many,     \
+      get_many, contains_many, remove_many
+#define RESULTS                                                                                                     \
+  failure, done, welcome, grant, opened, published, writable_elsewhere, found, elected, holders, trimmed, names,    \
+      pools, clients, status, grants, joined, links, link_opened, inspected, channels, returns, metrics, revisions, \
+      found_many
 ENVELOPE(Request, call, CALLS, id, received, descriptors)
 ENVELOPE(Reply, result, RESULTS, id, attachments, retired)
 

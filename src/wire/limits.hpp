@@ -13,11 +13,12 @@ namespace tensord::wire {
 inline constexpr std::uint32_t kVersion = 1;
 
 // Hello.features
+inline constexpr std::string_view kBatches = "batches";
 inline constexpr std::string_view kExpire = "expire";
 inline constexpr std::string_view kForkWithLoans = "fork-with-loans";
 inline constexpr std::string_view kLatePools = "late-pools";
 inline constexpr std::string_view kRetirements = "retirements";
-inline constexpr std::array kFeatures{kExpire, kForkWithLoans, kLatePools, kRetirements};
+inline constexpr std::array kFeatures{kBatches, kExpire, kForkWithLoans, kLatePools, kRetirements};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;
@@ -35,6 +36,8 @@ inline constexpr std::size_t kMaxTensorBuffers = 262144;
 inline constexpr std::size_t kMaxParts = kMaxTensorBuffers + 1;
 inline constexpr std::uint32_t kMaxSpares = 31;
 inline constexpr std::size_t kMaxRememberedReplies = 256;
+// The most items of a batch that one request serves.
+inline constexpr std::size_t kMaxBatch = 1024;
 inline constexpr std::size_t kMaxBorrowed = 1024;
 inline constexpr std::size_t kMaxWatchedImports = 4096;
 

@@ -260,6 +260,45 @@ struct Remove {
   bool operator==(const Remove&) const = default;
 };
 
+struct PutMany {
+  std::vector<Put> puts;
+  bool operator==(const PutMany&) const = default;
+};
+
+struct GetMany {
+  std::vector<std::string> names;
+  bool peek = false;
+  bool operator==(const GetMany&) const = default;
+};
+
+struct ContainsMany {
+  std::vector<std::string> names;
+  bool operator==(const ContainsMany&) const = default;
+};
+
+struct RemoveMany {
+  std::vector<std::string> names;
+  bool operator==(const RemoveMany&) const = default;
+};
+
+struct Revisions {
+  std::vector<std::uint64_t> revisions;
+  bool operator==(const Revisions&) const = default;
+};
+
+struct FoundItem {
+  std::uint32_t parts = 0;
+  Content content;
+  std::uint64_t revision = 0;
+  bool operator==(const FoundItem&) const = default;
+};
+
+struct FoundMany {
+  std::vector<Grant> grants;
+  std::vector<FoundItem> items;
+  bool operator==(const FoundMany&) const = default;
+};
+
 struct Share {
   std::string ticket;
   Value value;
@@ -387,13 +426,14 @@ struct Status {
 
 // std::monostate stands for a call or a result that this version does not know. Each request has a row in
 // request_traits.hpp.
-using Call = std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share,
-                          Claim, CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools,
-                          ListClients, GetStatus, Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow,
-                          ListChannels, Import, AwaitReturns, GetMetrics, Expire>;
+using Call =
+    std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share, Claim,
+                 CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools, ListClients, GetStatus,
+                 Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow, ListChannels, Import, AwaitReturns,
+                 GetMetrics, Expire, PutMany, GetMany, ContainsMany, RemoveMany>;
 using Result = std::variant<std::monostate, Failure, Done, Welcome, Grant, Opened, Published, WritableElsewhere, Found,
                             Elected, Holders, Trimmed, Names, Pools, Clients, Status, Grants, Joined, Links, LinkOpened,
-                            Inspected, Channels, Returns, Metrics>;
+                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany>;
 
 struct Request {
   std::uint64_t id = 0;

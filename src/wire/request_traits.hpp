@@ -115,6 +115,10 @@ constexpr auto rows() {
       row<AwaitReturns,   call,    repeatable,  none,  unchanged, Returns>(),
       row<GetMetrics,     call,    repeatable,  none,  unchanged, Metrics>(),
       row<Expire,         one_way, repeatable,  none,  unchanged>(),
+      row<PutMany,        call,    once,        none,  shared,    Revisions, WritableElsewhere>(),
+      row<GetMany,        call,    cancellable, none,  unchanged, FoundMany>(),
+      row<ContainsMany,   call,    repeatable,  none,  unchanged, Revisions>(),
+      row<RemoveMany,     call,    once,        none,  unchanged, Revisions>(),
   };
   // clang-format on
 }

@@ -101,6 +101,107 @@ TEST(Eviction, AnswersARefusalOfTheSystem) {
   EXPECT_EQ(cache.names(), "");
 }
 
+TEST(Eviction, ForALargeValueEmptiesOneSlabAndSparesTheOthers) {
+  constexpr int kValues = 1024;
+  Cache cache(one_pool(64 * kMiB));
+  for (int number = 0; number < kValues; ++number) cache.store(cat(number), 64 * kKiB);
+  ASSERT_EQ(cache.broker.state().names.size(), kValues);
+  // In this order every slab has one of the most recently used.
+  for (int turn = 0; turn < kValues; ++turn) cache.let_go(cache.alice, cache.get(cat(turn % 32 * 32 + turn / 32)));
+  cache.allocate(2 * kMiB);
+  // The slab's 32, and the 32 oldest, one of which is in it.
+  EXPECT_EQ(cache.broker.state().names.size(), kValues - 63);
+}
+
+TEST(Eviction, ForAQuotaSparesAnotherUsersNameOfTheUsersBuffer) {
+  Cache cache(one_pool(16 * kMiB, 4 * kMiB));
+  const ClientId bob = cache.add_client({.uid = 1002});
+  const std::string ticket(32, 't');
+  const HoldId made = cache.allocate(2 * kMiB);
+  cache.ask<wire::Done>(wire::Share{ticket, {{made}}, kNever, 1});
+  cache.let_go(cache.alice, made);
+  const HoldId claimed = cache.ask<wire::Found>(wire::Claim{ticket}, bob).grants.at(0).hold;
+  cache.ask<wire::Published>(wire::Put{.name = "o", .value = {{claimed}}, .evictable = true}, bob);
+  cache.let_go(bob, claimed);
+  for (const char* name : {"a", "b"}) cache.store(name, 2 * kMiB);
+  EXPECT_EQ(cache.names(), "bo");
+}
+
+TEST(Eviction, ForTheLimitOnNamesTakesTheUsersOldestAndNoneForAPutThatFails) {
+  broker::Settings settings = one_pool(8 * kMiB);
+  settings.limits.names = 3;
+  Cache cache(settings);
+  cache.store("o", 1, true, cache.add_client({.uid = 1002}));
+  cache.store("k", 1, false);
+  for (const char* name : {"a", "b", "c", "c"}) cache.store(name, 1);
+  EXPECT_EQ(cache.names(), "bcko");
+
+  const HoldId frozen = cache.get("k");
+  EXPECT_ERROR(permission_denied, "read-only", cache.ask<wire::Published>(wire::Put{"d", {{frozen}}, true}));
+  EXPECT_EQ(cache.names(), "bcko");
+  for (const char* name : {"b", "c"}) cache.get(name);
+  EXPECT_ERROR(out_of_memory, "limit of 3 names", cache.store("d", 1));
+  EXPECT_EQ(cache.names(), "bcko");
+}
+
+TEST(Eviction, ForTheDaemonsMemoryServesNamesAndTickets) {
+  const std::uint64_t each = broker::stored_size({{{}}}, 1);
+  broker::Settings settings = one_pool(8 * kMiB);
+  settings.limits.stored_bytes = 3 * each;
+  Cache cache(settings);
+  for (const char* name : {"a", "b", "c", "d", "e"}) cache.store(name, 1);
+  EXPECT_EQ(cache.names(), "cde");
+  cache.ask<wire::Done>(wire::Share{std::string(16, 't'), {{cache.allocate(1)}}, kNever, 1});
+  EXPECT_EQ(cache.names(), "e");
+}
+
+broker::Settings with_descriptors(std::uint64_t of_daemon, std::uint64_t of_user) {
+  broker::Settings settings = one_pool(kGiB);
+  settings.descriptors = of_daemon;
+  settings.limits.descriptors = of_user;
+  return settings;
+}
+
+TEST(Eviction, ForAUsersDescriptorsTakesOnlyItsOwnLargeValues) {
+  Cache cache(with_descriptors(100, broker::kDescriptorsPerClient + 5));
+  cache.store("o", 2 * kMiB, true, cache.add_client({.uid = 1002}));
+  cache.store("s", 100);
+  for (const char* name : {"a", "b", "c", "d", "e", "f"}) cache.store(name, 2 * kMiB);
+  EXPECT_EQ(cache.names(), "bcdefos");
+  cache.broker.admit_connection({.uid = 1001}, 1, 2, cache.now);
+  cache.add_client({.uid = 1001});
+  EXPECT_EQ(cache.names(), "efos");
+  EXPECT_ERROR(out_of_memory, "limit of 8 descriptors", cache.add_client({.uid = 1001}));
+  EXPECT_EQ(cache.names(), "efos");
+  cache.ask<wire::Joined>(wire::Join{"frames"});
+  EXPECT_EQ(cache.names(), "os");
+}
+
+TEST(Eviction, ForTheDaemonsDescriptorsTakesOneSegmentForEach) {
+  Cache cache(with_descriptors(broker::kDescriptorsPerClient + 5, 100));
+  for (const char* name : {"a", "b", "c", "d", "e"}) cache.store(name, 2 * kMiB);
+  cache.store("f", 64 * kMiB);
+  EXPECT_EQ(cache.names(), "bcdef");
+  cache.broker.admit_connection({.uid = 1002}, 0, 1, cache.now);
+  cache.add_client({.uid = 1002});
+  EXPECT_EQ(cache.names(), "ef");
+  EXPECT_EQ(cache.broker.state().segments.size(), 2);
+}
+
+TEST(FullDaemon, StillTakesAnOperator) {
+  Cache cache(with_descriptors(broker::kDescriptorsPerClient + 2, 100));
+  for (const char* name : {"a", "b"}) cache.store(name, 2 * kMiB, false);
+  EXPECT_ERROR(out_of_memory, "no descriptors", cache.add_client({.uid = 1002}));
+  cache.ask<wire::Done>(wire::Remove{"a"}, cache.add_client({.uid = 0}));
+  EXPECT_EQ(cache.names(), "b");
+}
+
+TEST(FullPool, SumsUpThousandsOfNames) {
+  Cache cache(one_pool(20 * kMiB));
+  for (int number = 0; number < 5120; ++number) cache.store(cat(number), 4 * kKiB, false);
+  EXPECT_ERROR(out_of_memory, "It is held by many names or tickets (20 MiB). ", cache.allocate(1));
+}
+
 TEST(TimeToLive, EndsTheNameAndNotItsHoldsAndEachPutSetsItAnew) {
   Cache cache;
   const wire::Value value{{cache.allocate(1)}};

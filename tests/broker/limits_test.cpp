@@ -217,7 +217,7 @@ TEST(FullPool, AWaiterForDescriptorsGetsThoseThatAnotherPoolCachesLater) {
   settings.descriptors = 2 * broker::kDescriptorsPerClient + 1;
   Desk desk(settings);
   const ClientId bob = desk.add_client({.uid = 1002});
-  EXPECT_ERROR(out_of_memory, "no descriptors for more than its 2 clients", desk.add_client({}));
+  EXPECT_ERROR(out_of_memory, "no descriptors for more than its 2 clients", desk.add_client({.uid = 1003}));
   const HoldId first = desk.allocate(1, bob, 1);
   EXPECT_ERROR(out_of_memory, "out of descriptors", desk.allocate(1));
 

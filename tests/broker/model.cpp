@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "wire/request_traits.hpp"
+
 namespace tensord::test {
 namespace {
 
@@ -172,6 +174,47 @@ struct Model::Turn {
   void operator()(const wire::Remove& remove) const {
     if (refused(!model.controls(client.peer, remove.name), Code::permission_denied)) return;
     if (!refused(model.names.erase(remove.name) == 0, Code::not_found)) expect<wire::Done>();
+  }
+
+  // A batch is its single requests, and anything but its own result is about the first.
+  void as_single(const auto& call, const wire::Result& answer) const {
+    Turn{model, id, client, answer, waited, last}(call);
+  }
+  static wire::Failure missing() { return {static_cast<std::uint32_t>(Code::not_found)}; }
+
+  void operator()(const wire::PutMany& batch) const {
+    const auto* served = std::get_if<wire::Revisions>(&result);
+    if (served == nullptr) return (*this)(batch.puts.at(0));
+    REQUIRE(!served->revisions.empty());
+    for (std::size_t index = 0; index < served->revisions.size(); ++index)
+      as_single(batch.puts.at(index), wire::Published{served->revisions[index]});
+  }
+
+  void operator()(const wire::GetMany& batch) const {
+    const auto* served = std::get_if<wire::FoundMany>(&result);
+    if (served == nullptr) return (*this)(wire::Get{batch.names.at(0)});
+    REQUIRE(!served->items.empty());
+    const auto before = model.names;
+    std::span<const wire::Grant> grants = served->grants;
+    for (std::size_t index = 0; index < served->items.size(); ++index) {
+      const wire::FoundItem& item = served->items[index];
+      REQUIRE(item.parts <= grants.size());
+      const wire::Result found =
+          wire::Found{{grants.begin(), grants.begin() + item.parts}, item.content, item.revision};
+      as_single(wire::Get{batch.names.at(index)}, item.parts != 0 ? found : missing());
+      grants = grants.subspan(item.parts);
+    }
+    REQUIRE(grants.empty());
+    if (batch.peek) model.names = before;
+  }
+
+  void operator()(const wire::RemoveMany& batch) const {
+    const auto* served = std::get_if<wire::Revisions>(&result);
+    if (served == nullptr) return (*this)(wire::Remove{batch.names.at(0)});
+    REQUIRE(!served->revisions.empty());
+    for (std::size_t index = 0; index < served->revisions.size(); ++index)
+      as_single(wire::Remove{batch.names.at(index)},
+                served->revisions[index] != 0 ? wire::Result(wire::Done{}) : missing());
   }
 
   void operator()(const wire::Share& share) const {
@@ -388,11 +431,8 @@ void Model::cancel(ClientId client, RequestId request) {
   const auto answered = caller.unacknowledged.extract(request);
   if (answered.empty()) return;
   const wire::Result& result = *answered.mapped().result;
-  if (const auto* grant = std::get_if<wire::Grant>(&result)) caller.holds.erase(grant->hold);
+  for (const wire::Grant& grant : grants_in(result)) caller.holds.erase(grant.hold);
   if (const auto* elected = std::get_if<wire::Elected>(&result)) resign(client, elected->name);
-  if (const auto* found = std::get_if<wire::Found>(&result)) {
-    for (const wire::Grant& grant : found->grants) caller.holds.erase(grant.hold);
-  }
 }
 
 void Model::remove_client(ClientId client) {

@@ -330,6 +330,12 @@ class Simulation {
     // The model takes evictions to follow an event's answers, so the request's own releases must not cause one.
     const bool evictable = name == "b" || name == "second/d";
     if (evictable) nudge(client);
+    if (kind < 4) {
+      return request(client, wire::PutMany{{{any_name(), any_value(client), chance(30)},
+                                            {any_name(), any_value(client), false, chance(30)}}});
+    }
+    if (kind >= 34 && kind < 38) return request(client, wire::GetMany{{name, any_name(), any_name()}, chance(30)});
+    if (kind >= 48 && kind < 50) return request(client, wire::RemoveMany{{name, any_name()}});
     if (kind < 18) {
       return request(client, wire::Put{name, any_value(client), chance(30), chance(20), revision,
                                        chance(25) ? 1 + below(kSecond) : 0, evictable && chance(80)});
@@ -414,7 +420,7 @@ TEST(RandomBroker, AgreesWithANaiveModelOverEveryMemoryTrait) {
   if (runs < kTraitCombinations) return;
   EXPECT_EQ(records.size(), std::variant_size_v<broker::Record> - 9)
       << "every kind of record but PeerChanged and the channels'";
-  EXPECT_EQ(results.size(), 11) << "every kind of result that these calls have";
+  EXPECT_EQ(results.size(), 13) << "every kind of result that these calls have";
 }
 
 }  // namespace

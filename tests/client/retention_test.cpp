@@ -33,6 +33,21 @@ TEST(Retention, ACacheLargerThanItsPoolKeepsTheNewestAndWhatIsHeld) {
   EXPECT_TRUE(is_filled(held, 'a'));
 }
 
+TEST(Retention, LookingAtANameIsNoUseOfIt) {
+  const Daemon daemon(pool_config("6MiB"));
+  const Client client = daemon.connect();
+  client.put_many({{"a", filled(client, 2 * kMiB, 'a')},
+                   {"b", filled(client, 2 * kMiB, 'b')},
+                   {"c", filled(client, 2 * kMiB, 'c')}},
+                  {.evictable = true});
+  EXPECT_TRUE(is_filled(client.get_many({"a"}).at(0).value_or(Value()).tensor(), 'a'));
+  EXPECT_TRUE(is_filled(client.peek("b").tensor(), 'b'));
+  EXPECT_EQ(client.contains_many({"b", "z"}), (std::vector{true, false}));
+  client.put("d", filled(client, 2 * kMiB, 'd'));
+  EXPECT_EQ(client.names(), (std::vector<std::string>{"a", "c", "d"}));
+  EXPECT_ERROR(not_found, "b", client.peek("b"));
+}
+
 TEST(Retention, ATtlThatCannotWorkIsAnErrorAndNoEndlessLoop) {
   const Daemon daemon;
   const Client client = daemon.connect();

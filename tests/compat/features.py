@@ -64,7 +64,18 @@ def use_memory_after_a_trim(client):
     assert not client.zeros(4 << 20, "uint8").numpy().any()
 
 
+def use_many_names(client):
+    first, second = client.put_many({"many/a": b"a", "many/b": b"b"})
+    a, missing, b = client.get_many(["many/a", "many/z", "many/b"])
+    assert (a.revision, missing, b.revision, b.tobytes()) == (first, None, second, b"b")
+    assert client.contains_many(["many/z", "many/b"]) == [False, True]
+    assert client.remove_many(["many/a", "many/z", "many/b"]) == 2
+
+
+BATCHES = [f"Request.{verb}_many" for verb in ("put", "get", "contains", "remove")]
+
 FEATURES = [
+    Feature("batches", [*BATCHES, "Reply.revisions", "Reply.found_many"], fallbacks=[use_many_names]),
     Feature("late-pools", fallbacks=[ask_for_a_pool_that_never_comes]),
     Feature("retirements", ["Attachment.keeps_memory"], fallbacks=[use_memory_after_a_trim]),
     Feature("expire", ["Request.expire"], fallbacks=[wait_that_the_daemon_reads_late]),

@@ -66,6 +66,10 @@ std::vector<std::string> seeds() {
   constexpr std::uint64_t kEnd = 8;
   const std::vector<std::vector<std::pair<char, Call>>> stories{
       {{0, Put{.name = "a", .value = value, .ttl = kSecond, .evictable = true}}, {2, Get{"a"}}, {0, Remove{"a"}}},
+      {{0, PutMany{{{"a", value}, {"b", value}}}},
+       {2, GetMany{{"a", "z"}}},
+       {2, ContainsMany{{"b"}}},
+       {0, RemoveMany{{"a", "b"}}}},
       {{1, Get{.name = "d/b", .timeout = kNever, .elect = true}}, {1, Resign{"d/b"}}, {0, Cancel{1}}},
       {{0, Share{ticket, value, kSecond, 2}}, {1, Claim{ticket}}, {0, CountHolders{kHold}}, {0, Reclaim{kHold, 9}}},
       {{0, Allocate{1, 2 * kMiB, kSecond, 1}}, {0, SetGradient{kHold + 1, 0, value}}, {0, GetGradient{kHold + 1}}},

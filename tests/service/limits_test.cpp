@@ -51,6 +51,30 @@ TEST_F(UserLimits, AClientThatFloodsByAnyWayStopsNobodyElse) {
   }
 }
 
+TEST_F(UserLimits, ACacheThatHasAllDescriptorsKeepsNobodyOut) {
+  daemon.emplace(pool_config("1GiB", cat("writers = [", kAlice, ", ", kBob, "]\n[limits]\ndescriptors = 1000")), [] {
+    const rlimit limit{128, 128};
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+  });
+  const Client alice = connect_as(kAlice);
+  for (int number = 0; number < 100; ++number)
+    alice.put(cat(number), filled(alice, kMiB + 1, 'c'), {.evictable = true});
+  const std::size_t kept = alice.names().size();
+  ASSERT_LT(kept, 100);
+  const Client bob = connect_as(kBob);
+  EXPECT_EQ(bob.names().size(), kept - 3);
+  EXPECT_TRUE(is_filled(bob.get("99").tensor(), 'c'));
+
+  const auto fill_for_good = [&] {
+    for (int number = 0;; ++number) alice.put(cat("kept/", number), filled(alice, kMiB + 1, 'k'));
+  };
+  EXPECT_ERROR(out_of_memory, "out of descriptors", fill_for_good());
+  EXPECT_FALSE(works(kBob));
+  const Client root = daemon->connect();
+  EXPECT_GT(root.remove_many(root.names()), 0);
+  EXPECT_TRUE(works(kBob));
+}
+
 TEST_F(UserLimits, AUserWithoutRightsKeepsNoConnection) {
   start();
   RawConnection connection = raw_connection_of(kCarol + 1);

@@ -25,7 +25,7 @@ function(expect source complaint)
 endfunction()
 
 file(WRITE ${WORK_DIR}/table.cpp "#include \"wire/request_traits.hpp\"\n")
-copy_with(wire/messages.hpp "(using Call = [^>]*)>"
+copy_with(wire/messages.hpp "(using Call =[^>]*)>"
           "struct Novelty { bool operator==(const Novelty&) const = default; };\n\\1, Novelty>")
 expect(${WORK_DIR}/table.cpp "each request needs a row")
 

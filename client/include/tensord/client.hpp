@@ -54,6 +54,20 @@ class TENSORD_API Client {
   /// In byte order.
   [[nodiscard]] std::vector<std::string> names(std::string_view prefix = {}) const;
 
+  /// `get`, but it does not count as a use of an evictable name.
+  [[nodiscard]] Value peek(std::string_view name) const;
+
+  /// Batches do what the single calls would, in order, in one round trip for up to 1,024 names. Each name changes
+  /// whole. If one fails, those before it may have been put or removed, and the error says how many.
+  std::vector<std::uint64_t> put_many(const std::vector<std::pair<std::string, Value>>& values,
+                                      const PutOptions& options = {}) const;
+  /// Nothing for a name that is missing.
+  [[nodiscard]] std::vector<std::optional<Value>> get_many(const std::vector<std::string>& names) const;
+  /// It does not count as a use of an evictable name.
+  [[nodiscard]] std::vector<bool> contains_many(const std::vector<std::string>& names) const;
+  /// Returns how many of them existed.
+  std::size_t remove_many(const std::vector<std::string>& names) const;
+
   /// An unguessable ticket that holds the value until it is claimed or expires, even if this process ends first.
   [[nodiscard]] std::string share(const Value& value, const ShareOptions& options = {}) const;
   /// Throws `not_found` if the ticket is unknown, used up or expired.

@@ -478,6 +478,19 @@ TENSORD_API tensord_code tensord_client_load(const tensord_client* client, const
                                              const tensord_load_options* options, tensord_value** result);
 TENSORD_API tensord_code tensord_client_remove(const tensord_client* client, const char* name);
 TENSORD_API tensord_code tensord_client_contains(const tensord_client* client, const char* name, bool* contains);
+TENSORD_API tensord_code tensord_client_peek(const tensord_client* client, const char* name, tensord_value** result);
+
+/* Batches. Each array is the caller's, and has `count` entries. `revisions` and `removed` are optional. A missing
+ * name's value is null, and after a failure all are. */
+TENSORD_API tensord_code tensord_client_put_many(const tensord_client* client, const char* const* names,
+                                                 tensord_value* const* values, size_t count,
+                                                 const tensord_put_options* options, uint64_t* revisions);
+TENSORD_API tensord_code tensord_client_get_many(const tensord_client* client, const char* const* names, size_t count,
+                                                 tensord_value** values);
+TENSORD_API tensord_code tensord_client_contains_many(const tensord_client* client, const char* const* names,
+                                                      size_t count, bool* contains);
+TENSORD_API tensord_code tensord_client_remove_many(const tensord_client* client, const char* const* names,
+                                                    size_t count, size_t* removed);
 
 TENSORD_API tensord_code tensord_client_share(const tensord_client* client, const tensord_value* value,
                                               const tensord_share_options* options, char** ticket);

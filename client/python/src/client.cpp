@@ -18,14 +18,54 @@ std::string path_of(const nb::bytes& path) { return {path.c_str(), path.size()};
 
 nb::bytes path_to_python(const std::string& path) { return nb::bytes(path.data(), path.size()); }
 
+// A call that fails may have frozen tensors too: one that is in doubt, or a batch.
+template <class Put, class UpdateArrays>
+auto publish(const Put& put, const UpdateArrays& update) {
+  decltype(put()) result{};
+  std::exception_ptr failure;
+  try {
+    result = without_gil(put);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  update();
+  if (failure) std::rethrow_exception(failure);
+  return result;
+}
+
 std::uint64_t put(const Client& client, nb::handle name, nb::handle object, nb::handle meta, bool replace,
                   nb::handle ttl, bool evictable, bool writable, const nb::tuple& where) {
   const PutOptions options{meta_argument(meta),   replace,  writable, placement_argument(where),
                            seconds_argument(ttl), evictable};
   const Value value = value_argument(object);
-  const std::uint64_t revision = without_gil([&, text = name_of(name)] { return client.put(text, value, options); });
-  update_arrays(value);
-  return revision;
+  return publish([&, text = name_of(name)] { return client.put(text, value, options); }, [&] { update_arrays(value); });
+}
+
+std::vector<std::string> names_of(const nb::list& names) {
+  std::vector<std::string> all;
+  all.reserve(names.size());
+  for (const nb::handle name : names) all.push_back(name_of(name));
+  return all;
+}
+
+std::vector<std::uint64_t> put_many(const Client& client, const nb::list& items, nb::handle meta, bool replace,
+                                    nb::handle ttl, bool evictable, bool writable, const nb::tuple& where) {
+  const PutOptions options{meta_argument(meta),   replace,  writable, placement_argument(where),
+                           seconds_argument(ttl), evictable};
+  std::vector<std::pair<std::string, Value>> values;
+  values.reserve(items.size());
+  for (const nb::handle item : items) values.emplace_back(name_of(item[0]), value_argument(item[1]));
+  return publish([&] { return client.put_many(values, options); },
+                 [&] {
+                   for (const auto& [name, value] : values) update_arrays(value);
+                 });
+}
+
+nb::list get_many(const Client& client, const nb::list& names) {
+  nb::list values;
+  for (std::optional<Value>& value : without_gil([&, all = names_of(names)] { return client.get_many(all); }))
+    values.append(value ? to_python(std::move(*value)) : nb::none());
+  return values;
 }
 
 nb::object get_or_put(const Client& client, nb::handle name, const nb::callable& make, nb::handle timeout,
@@ -158,6 +198,24 @@ void bind_names(ClientClass& type) {
           "prefix"_a.none());
 }
 
+void bind_batches(ClientClass& type) {
+  type.def("put_many", put_many, "items"_a, "meta"_a.none(), "replace"_a, "ttl"_a.none(), "evictable"_a, "writable"_a,
+           "where"_a);
+  type.def("get_many", get_many, "names"_a);
+  type.def(
+      "contains_many",
+      [](const Client& client, const nb::list& names) {
+        return without_gil([&, all = names_of(names)] { return client.contains_many(all); });
+      },
+      "names"_a);
+  type.def(
+      "remove_many",
+      [](const Client& client, const nb::list& names) {
+        return without_gil([&, all = names_of(names)] { return client.remove_many(all); });
+      },
+      "names"_a);
+}
+
 }  // namespace
 
 void bind_client(nb::module_& module) {
@@ -166,6 +224,7 @@ void bind_client(nb::module_& module) {
   type.def("socket", [](const Client& client) { return path_to_python(detail::ClientState::of(client).socket()); });
   bind_tensors(type);
   bind_names(type);
+  bind_batches(type);
   bind_reports(type);
 
   module.def(

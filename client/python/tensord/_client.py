@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +13,7 @@ from tensord._sleepers import run_attempt
 
 if TYPE_CHECKING:
     import builtins
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Sequence
 
     from _typeshed import FileDescriptorLike
 
@@ -37,6 +38,12 @@ def _revision(newer_than: int | None) -> int:
     if newer_than is not None and not (isinstance(newer_than, Integral) and 0 <= newer_than < 2**64):
         raise InvalidArgument(f"newer_than must be a revision or None, not {newer_than!r}")
     return int(newer_than or 0)
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    if isinstance(names, (str, bytes)) or not isinstance(names, Iterable):
+        raise InvalidArgument(f"names must be a list of names, not a {type(names).__name__}")
+    return list(names)
 
 
 class Client:
@@ -252,6 +259,44 @@ class Client:
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._native.contains(name)
+
+    def put_many(
+        self,
+        values: Mapping[str, Any],
+        meta: Mapping[str, str] | None = None,
+        replace: bool = True,
+        ttl: float | None = None,
+        evictable: bool = False,
+        *,
+        writable: bool = False,
+        pool: str | None = None,
+        memory: str | None = None,
+        device: Any = None,
+        stream: Any = None,
+        timeout: float | None = 0,
+    ) -> builtins.list[int]:
+        """Puts each value under its name, in order and with the options of `put`, and returns their revisions.
+
+        Each name changes whole. If one fails, those before it may have been put, and the error says how many.
+        """
+        if not isinstance(values, Mapping):
+            raise InvalidArgument(f"values must be a dict from names to values, not a {type(values).__name__}")
+        where = (pool, memory, device, stream, timeout)
+        return self._native.put_many(
+            list(values.items()), meta, bool(replace), ttl, bool(evictable), bool(writable), where
+        )
+
+    def get_many(self, names: Iterable[str]) -> builtins.list[Any]:
+        """Each name's Tensor or Bundle, or None if it is missing."""
+        return self._native.get_many(_names(names))
+
+    def contains_many(self, names: Iterable[str]) -> builtins.list[bool]:
+        """Whether each name exists. This does not count as a use of an evictable name."""
+        return self._native.contains_many(_names(names))
+
+    def remove_many(self, names: Iterable[str]) -> int:
+        """Removes those of the names that exist, and returns how many they were."""
+        return self._native.remove_many(_names(names))
 
     def share(
         self,

@@ -168,6 +168,10 @@ tensord_code tensord_client_contains(const tensord_client* client, const char* n
   return produce(contains, [&] { return of(client).contains(need(name, "the name")); });
 }
 
+tensord_code tensord_client_peek(const tensord_client* client, const char* name, tensord_value** result) {
+  return produce_handle(result, [&] { return of(client).peek(need(name, "the name")); });
+}
+
 tensord_code tensord_client_share(const tensord_client* client, const tensord_value* value,
                                   const tensord_share_options* options, char** ticket) {
   return produce(ticket, [&] { return owned_text(of(client).share(of(value), from_c(options))); });

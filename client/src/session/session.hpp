@@ -46,6 +46,10 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   [[nodiscard]] const std::string& socket() const { return connection_->address().path; }
   [[nodiscard]] const std::string& secret() const { return connection_->address().secret; }
 
+  [[nodiscard]] bool has_feature(std::string_view name) const {
+    return std::ranges::count(connection_->features(), name) != 0;
+  }
+
   [[nodiscard]] const std::vector<wire::Pool>& pools() const { return pools_.list(); }
   [[nodiscard]] std::uint32_t default_pool() const { return pools_.default_pool(); }
   // After an allocation among these pools has failed: whether a restart is why, so that it is worth another attempt.

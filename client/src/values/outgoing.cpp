@@ -9,7 +9,7 @@
 #include "buffers/placement.hpp"
 #include "connection/time_limit.hpp"
 #include "devices/device_choice.hpp"
-#include "session/session.hpp"
+#include "session/client_state.hpp"
 #include "values/packing.hpp"
 #include "values/value_codec.hpp"
 #include "wire/limits.hpp"
@@ -155,6 +155,12 @@ Session* session_of(const Value& value) {
     if (Session* session = session_of_tensor(entry.second)) return session;
   }
   return nullptr;
+}
+
+Session& session_for(ClientState& client, const Value& value) {
+  Session& present = client.session();
+  Session* own = client.has_renewed() ? session_of(value) : nullptr;
+  return own != nullptr && own->owner().get() == &client ? *own : present;
 }
 
 }  // namespace tensord::detail

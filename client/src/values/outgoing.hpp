@@ -5,6 +5,7 @@
 
 namespace tensord::detail {
 
+class ClientState;
 class Session;
 
 // A value on its way to the daemon. Its tensors that are not in the session's pools are copied into one buffer there.
@@ -56,5 +57,9 @@ std::string share(Session& session, const Value& value, const ShareOptions& opti
 
 // The session of the value's first tensor that a daemon still knows of, or null.
 Session* session_of(const Value& value);
+
+// The session in which to publish it. A tensor from before the program closed its descriptors is still this client's,
+// and must not be copied.
+Session& session_for(ClientState& client, const Value& value);
 
 }  // namespace tensord::detail

@@ -196,11 +196,15 @@ Value decode_content(const wire::Content& content, std::span<const StorageRef> p
   return value;
 }
 
+std::vector<StorageRef> receive_parts(Session& session, std::span<const wire::Grant> grants, Response& response) {
+  std::vector<StorageRef> parts = session.adopt(grants, response);
+  for (const StorageRef& part : parts) pool_storage_in(*part).mark_left_process();
+  return parts;
+}
+
 Value receive_value(Session& session, Response& response, wire::Annotations* annotations) {
   const wire::Found& found = response.as<wire::Found>();
-  const std::vector<StorageRef> parts = session.adopt(found.grants, response);
-  for (const StorageRef& part : parts) pool_storage_in(*part).mark_left_process();
-  return decode_content(found.content, parts, found.revision, annotations);
+  return decode_content(found.content, receive_parts(session, found.grants, response), found.revision, annotations);
 }
 
 }  // namespace tensord::detail

@@ -26,6 +26,9 @@ std::string text_in(const StorageRef& buffer);
 Value decode_content(const wire::Content& content, std::span<const StorageRef> parts, std::uint64_t revision = 0,
                      wire::Annotations* annotations = nullptr);
 
+// The buffers of values that others have published.
+std::vector<StorageRef> receive_parts(Session& session, std::span<const wire::Grant> grants, Response& response);
+
 // The value in a Found reply, or the reply's failure. Whoever wrote its index is trusted with nothing: each tensor is
 // checked against its buffer. `annotations` gets what is not meta.
 Value receive_value(Session& session, Response& response, wire::Annotations* annotations = nullptr);

@@ -20,7 +20,7 @@ Wait wait_for_segment(Call& call, SegmentId segment) {
 
 Outcome Allocator::serve(Call& call, const wire::Allocate& allocate) {
   access_.require(call, Right::write, allocate.pool);
-  limits_.require_within_limits(call, {.holds = 1, .stored_bytes = sizeof(Buffer)});
+  limit_evictor_.make_room(call, {.holds = 1, .stored_bytes = sizeof(Buffer)});
   const PoolConfig& config = context_.config(allocate.pool);
   if (config.starting) return Wait{{Topic::Kind::pools}};
   if (!config.fault.empty())

@@ -2,6 +2,7 @@
 
 #include "broker/allocation/buffer_maker.hpp"
 #include "broker/allocation/room_maker.hpp"
+#include "broker/objects/limit_evictor.hpp"
 #include "broker/reports/holder_report.hpp"
 
 namespace tensord::broker {
@@ -11,7 +12,8 @@ namespace tensord::broker {
 class Allocator {
  public:
   Allocator(Context& context, const Access& access, const Limits& limits, Segments& segments,
-            const Placement& placement, const HolderReport& holders, BufferMaker& buffer_maker, RoomMaker& room_maker)
+            const Placement& placement, const HolderReport& holders, BufferMaker& buffer_maker, RoomMaker& room_maker,
+            LimitEvictor& limit_evictor)
       : context_(context),
         access_(access),
         limits_(limits),
@@ -19,7 +21,8 @@ class Allocator {
         placement_(placement),
         holders_(holders),
         buffer_maker_(buffer_maker),
-        room_maker_(room_maker) {}
+        room_maker_(room_maker),
+        limit_evictor_(limit_evictor) {}
 
   Outcome serve(Call& call, const wire::Allocate& allocate);
 
@@ -40,6 +43,7 @@ class Allocator {
   const HolderReport& holders_;
   BufferMaker& buffer_maker_;
   RoomMaker& room_maker_;
+  LimitEvictor& limit_evictor_;
 };
 
 }  // namespace tensord::broker

@@ -11,7 +11,7 @@ namespace tensord::broker {
 
 Outcome Imports::serve(Call& call, const wire::Import& import) {
   access_.require(call, Right::write, import.pool);
-  limits_.require_within_limits(call, {.holds = 1, .stored_bytes = sizeof(Buffer)});
+  limit_evictor_.make_room(call, {.holds = 1, .stored_bytes = sizeof(Buffer)});
   if (import.size == 0 || import.size > kMaxBytes)
     fail(Code::invalid_argument, "cannot import ", import.size, " bytes");
   const ClientId watcher = watcher_of(import);
@@ -44,7 +44,7 @@ ClientId Imports::watcher_of(const wire::Import& import) const {
 void Imports::make_room(Call& call, const wire::Import& import) {
   const PoolId pool = import.pool;
   if (!shortage_for(call, import).empty()) reclaimer_.take_back_cached(call, pool, Sweep::pool);
-  if (!limits_.descriptors_allow(1)) segments_.retire_empty(pool);
+  descriptor_room_.make(context_.peer_of(call.client), 1, 1);
   if (const std::string shortage = shortage_for(call, import); !shortage.empty()) {
     fail(Code::out_of_memory, "pool ", quote(context_.config(pool).name), " has no room to import ",
          format_bytes(import.size), ": ", shortage, ". ", holders_.who_fills(pool, context_.peer_of(call.client)),

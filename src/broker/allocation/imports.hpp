@@ -1,6 +1,8 @@
 #pragma once
 
 #include "broker/allocation/buffer_maker.hpp"
+#include "broker/objects/limit_evictor.hpp"
+#include "broker/reclaim/descriptor_room.hpp"
 #include "broker/reclaim/reclaimer.hpp"
 #include "broker/reports/holder_report.hpp"
 
@@ -11,7 +13,8 @@ namespace tensord::broker {
 class Imports {
  public:
   Imports(Context& context, const Access& access, const Limits& limits, Segments& segments, const Holds& holds,
-          Reclaimer& reclaimer, const HolderReport& holders, BufferMaker& buffer_maker)
+          Reclaimer& reclaimer, const HolderReport& holders, BufferMaker& buffer_maker, LimitEvictor& limit_evictor,
+          DescriptorRoom& descriptor_room)
       : context_(context),
         access_(access),
         limits_(limits),
@@ -19,7 +22,9 @@ class Imports {
         holds_(holds),
         reclaimer_(reclaimer),
         holders_(holders),
-        buffer_maker_(buffer_maker) {}
+        buffer_maker_(buffer_maker),
+        limit_evictor_(limit_evictor),
+        descriptor_room_(descriptor_room) {}
 
   // It never waits, because the server has the descriptor only during this event.
   Outcome serve(Call& call, const wire::Import& import);
@@ -38,6 +43,8 @@ class Imports {
   Reclaimer& reclaimer_;
   const HolderReport& holders_;
   BufferMaker& buffer_maker_;
+  LimitEvictor& limit_evictor_;
+  DescriptorRoom& descriptor_room_;
 };
 
 }  // namespace tensord::broker

@@ -20,7 +20,8 @@ std::optional<Shortage> RoomMaker::in_descriptors_of_user(Call& call, const Dema
   const std::uint64_t limit = *limits_.limits_of(context_.peer_of(call.client)).descriptors;
   if (limits_.descriptors_of(demand.uid) < limit) return std::nullopt;
   reclaimer_.take_back_cached(call, demand.pool, Sweep::user);
-  if (limits_.descriptors_of(demand.uid) < limit) return std::nullopt;
+  const std::uint64_t lacking = excess(limits_.descriptors_of(demand.uid) + 1, limit);
+  if (lacking == 0 || evictor_.evict({.uid = demand.uid, .own_segments = lacking})) return std::nullopt;
   return Shortage{cat("user ", demand.uid, " has reached its limit of ", limit,
                       " descriptors (limits.descriptors in the daemon's config)"),
                   true};
@@ -38,7 +39,11 @@ RoomMaker::Result RoomMaker::in_system(Call& call, const Demand& demand, const s
 
   const bool still_refused = refusal && context_.state().segments.size() == segments_before;
   if (!still_refused && limits_.descriptors_allow(1)) return NoObstacle{};
-  if (evictor_.evict_for_system(demand)) return StartOver{};
+  const Lack descriptors{.uid = demand.uid,
+                         .pool = demand.pool,
+                         .segments = excess(limits_.descriptors_in_use() + 1, context_.settings().descriptors),
+                         .gap = demand.small ? demand.size : 0};
+  if (still_refused ? evictor_.evict_for_system(demand) : evictor_.evict(descriptors)) return StartOver{};
   return Shortage{
       still_refused ? refusal->message : "the daemon is out of descriptors (raise its ulimit -n or LimitNOFILE)", true};
 }

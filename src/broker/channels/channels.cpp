@@ -30,7 +30,7 @@ Outcome Channels::serve(Call& call, const wire::Join& join) {
   if (values_under(channels.ends_by_client, call.client).size() >= kMaxEndsOfClient) {
     fail(Code::out_of_memory, "a client can have at most ", kMaxEndsOfClient, " senders and receivers; close some");
   }
-  limits_.require_within_limits(call, {.stored_bytes = sizeof(End) + join.channel.size()});
+  limit_evictor_.make_room(call, {.stored_bytes = sizeof(End) + join.channel.size()});
 
   const End end{.client = call.client,
                 .channel = join.channel,
@@ -62,16 +62,20 @@ bool Channels::may_link(const End& one, const End& other) const {
 }
 
 // A link counts against the user of its receiver.
-void Channels::require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners) const {
+void Channels::require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners) {
   const auto is_own = [&](EndId partner) {
     return context_.peer_of(context_.channels().ends.at(partner).client).uid == call.uid;
   };
   const std::size_t own_links = end.side == Side::receiver ? partners.size() : std::ranges::count_if(partners, is_own);
-  if (const std::uint64_t limit = *limits_.limits_of(context_.peer_of(call.client)).descriptors;
-      limits_.descriptors_of(call.uid) + ChannelState::descriptors_for(1, own_links) > limit) {
+  const Peer& peer = context_.peer_of(call.client);
+  const std::uint64_t own = ChannelState::descriptors_for(1, own_links);
+  const std::uint64_t in_all = ChannelState::descriptors_for(1, partners.size());
+  descriptor_room_.make(peer, own, in_all);
+  if (const std::uint64_t limit = *limits_.limits_of(peer).descriptors;
+      limits_.descriptors_of(call.uid) + own > limit) {
     refuse_at_limit(call.uid, cat(limit, " descriptors"), "descriptors", "close some senders or receivers");
   }
-  if (!limits_.descriptors_allow(ChannelState::descriptors_for(1, partners.size()))) {
+  if (!limits_.descriptors_allow(in_all)) {
     fail(Code::out_of_memory, "the daemon has no descriptors for another end of channel ", quote(end.channel),
          "; raise its limit with ulimit -n or LimitNOFILE");
   }

@@ -2,7 +2,9 @@
 
 #include "broker/channels/allowances.hpp"
 #include "broker/channels/leftovers.hpp"
+#include "broker/objects/limit_evictor.hpp"
 #include "broker/policy/limits.hpp"
+#include "broker/reclaim/descriptor_room.hpp"
 
 namespace tensord::broker {
 
@@ -12,7 +14,8 @@ namespace tensord::broker {
 class Channels {
  public:
   Channels(Context& context, const Access& access, const Limits& limits, LinkMemory& memory, MessageCounts& counts,
-           Loans& loans, Leftovers& leftovers, Allowances& allowances)
+           Loans& loans, Leftovers& leftovers, Allowances& allowances, LimitEvictor& limit_evictor,
+           DescriptorRoom& descriptor_room)
       : context_(context),
         access_(access),
         limits_(limits),
@@ -20,7 +23,9 @@ class Channels {
         counts_(counts),
         loans_(loans),
         leftovers_(leftovers),
-        allowances_(allowances) {}
+        allowances_(allowances),
+        limit_evictor_(limit_evictor),
+        descriptor_room_(descriptor_room) {}
 
   Outcome serve(Call& call, const wire::Join& join);
   Outcome serve(Call& call, const wire::Leave& leave);
@@ -38,7 +43,7 @@ class Channels {
 
  private:
   [[nodiscard]] bool may_link(const End& one, const End& other) const;
-  void require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners) const;
+  void require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners);
   [[nodiscard]] const End* find_end(ClientId client, EndId end) const;
   const End& end_of(const Call& call, EndId end) const;
   void leave_link(LinkId id, Side side);
@@ -51,6 +56,8 @@ class Channels {
   Loans& loans_;
   Leftovers& leftovers_;
   Allowances& allowances_;
+  LimitEvictor& limit_evictor_;
+  DescriptorRoom& descriptor_room_;
 };
 
 }  // namespace tensord::broker

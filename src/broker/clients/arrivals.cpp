@@ -5,8 +5,22 @@
 
 namespace tensord::broker {
 
+void Arrivals::admit_connection(const Peer& peer, std::uint64_t of_user, std::uint64_t in_all) {
+  access_.require_some_right(peer);
+  const State& state = context_.state();
+  // A client's own connection is paid for, and it must be able to come back.
+  const std::uint64_t clients = state.usage_of(peer.uid).clients;
+  if (access_.trusted(peer) || of_user < clients) return;
+  const std::uint64_t own = of_user + 1 - clients;
+  const std::uint64_t all = excess(in_all, state.clients.size()) + 1;
+  limits_.require_within_connections(peer, of_user);
+  descriptor_room_.make(peer, own, all);
+  limits_.require_descriptors_for_connection(peer, own, all);
+}
+
 ClientId Arrivals::add(const Peer& peer, const std::string& secret, shared::Ledger ledger) {
   access_.require_some_right(peer);
+  descriptor_room_.make(peer, kDescriptorsPerClient, kDescriptorsPerClient);
   limits_.require_room_for_client(peer, false, 0);
   return admit(peer, secret, ledger);
 }
@@ -28,6 +42,7 @@ ClientId Arrivals::fork(ClientId parent, const wire::Fork& fork, shared::Ledger 
   // Also after a refusal, the parent must learn that the Fork has been handled.
   fork_handled(parent, fork.number);
   const Client& forker = context_.client(parent);
+  descriptor_room_.make(forker.peer, kDescriptorsPerClient, kDescriptorsPerClient);
   limits_.require_room_for_client(forker.peer, true, std::uint64_t{fork.loans} + forker.slots.taken());
   const ClientId child = admit(forker.peer, fork.secret, ledger);
   forker.for_each_hold([&](const Hold& hold) {

@@ -18,7 +18,7 @@ Outcome Gradients::serve(Call& call, const wire::SetGradient& set) {
 
   StoredValue gradient = values_.resolve(call, set.value);
   access_.require(call, Right::read, gradient);
-  limits_.require_within_limits(call, {.stored_bytes = stored_size(gradient, 0)});
+  limit_evictor_.make_room(call, {.stored_bytes = stored_size(gradient, 0)});
   if (leads_to(gradient, key.first)) {
     fail(Code::invalid_argument,
          "that gradient would form a cycle: it is, or has as its own gradient, a tensor of the same buffer; use a "

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "broker/objects/limit_evictor.hpp"
 #include "broker/objects/values.hpp"
 
 namespace tensord::broker {
@@ -8,8 +9,8 @@ namespace tensord::broker {
 // Gradients never form a cycle, so counting references is enough to free them.
 class Gradients {
  public:
-  Gradients(Context& context, const Access& access, const Limits& limits, Holds& holds, Values& values)
-      : context_(context), access_(access), limits_(limits), holds_(holds), values_(values) {}
+  Gradients(Context& context, const Access& access, Holds& holds, Values& values, LimitEvictor& limit_evictor)
+      : context_(context), access_(access), holds_(holds), values_(values), limit_evictor_(limit_evictor) {}
 
   Outcome serve(Call& call, const wire::SetGradient& set);
   Outcome serve(Call& call, const wire::GetGradient& get);
@@ -24,9 +25,9 @@ class Gradients {
 
   Context& context_;
   const Access& access_;
-  const Limits& limits_;
   Holds& holds_;
   Values& values_;
+  LimitEvictor& limit_evictor_;
 };
 
 }  // namespace tensord::broker

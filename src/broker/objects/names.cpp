@@ -22,8 +22,9 @@ Outcome Names::serve(Call& call, const wire::Put& put) {
   access_.require_control_of_name(call, put.name);
   const auto existing = state.names.find(put.name);
   const bool replaces = existing != state.names.end();
-  limits_.require_within_limits(call, {.stored_bytes = stored_size(value, put.name.size()),
-                                       .name = !replaces || existing->second.value.owner != value.owner});
+  const Addition addition{.stored_bytes = stored_size(value, put.name.size()),
+                          .name = !replaces || existing->second.value.owner != value.owner};
+  const LimitEvictor::Victims victims = limit_evictor_.choose(call, addition, put.name);
   if (replaces && put.conditional && existing->second.revision > put.replace_up_to) {
     fail(Code::already_exists, "the name ", quote(put.name), " exists; remove it, or allow it to be replaced");
   }
@@ -37,6 +38,7 @@ Outcome Names::serve(Call& call, const wire::Put& put) {
     return contested;
   }
   for (Part& part : value.parts) part.writable = put.writable;
+  limit_evictor_.evict(victims);
 
   const StoredValue replaced{replaces ? existing->second.value.parts : std::vector<Part>()};
   const std::uint64_t revision = state.last_revision + 1;
@@ -59,7 +61,13 @@ Outcome Names::serve(Call& call, const wire::Get& get) {
   wire::check_name(get.name);
   const auto existing = state.names.find(get.name);
   const bool exists = existing != state.names.end();
-  if (exists && existing->second.revision > get.newer_than) return grant(call, get, existing->second);
+  if (exists && existing->second.revision > get.newer_than) {
+    const Name& name = existing->second;
+    if (get.writable) require_writable(call, get.name, name);
+    wire::Found found = grant(call, name, get.writable);
+    note_use(get.name, name);
+    return found;
+  }
   if (get.elect && !state.makers.contains(get.name)) return elect(call, get.name);
   if (!context_.expired(call, get.timeout)) return Wait{topic_of(get.name), later_by(call.since, get.timeout)};
 
@@ -70,16 +78,20 @@ Outcome Names::serve(Call& call, const wire::Get& get) {
   return failure;
 }
 
-wire::Found Names::grant(const Call& call, const wire::Get& get, const Name& name) {
-  if (get.writable) access_.require(call, Right::write, name.value);
-  if (get.writable && !name.value.parts.front().writable) {
-    fail(Code::permission_denied, "the name ", quote(get.name),
-         " is frozen; put it as writable, or clone what you get");
-  }
-  wire::Found found = values_.grant(call, name.value, get.writable);
+void Names::require_writable(const Call& call, const std::string& key, const Name& name) const {
+  access_.require(call, Right::write, name.value);
+  if (!name.value.parts.front().writable)
+    fail(Code::permission_denied, "the name ", quote(key), " is frozen; put it as writable, or clone what you get");
+}
+
+wire::Found Names::grant(const Call& call, const Name& name, bool writable) {
+  wire::Found found = values_.grant(call, name.value, writable);
   found.revision = name.revision;
-  if (name.evictable) context_.commit(NameUsed{get.name, context_.now()});
   return found;
+}
+
+void Names::note_use(const std::string& key, const Name& name) {
+  if (name.evictable) context_.commit(NameUsed{key, context_.now()});
 }
 
 wire::Elected Names::elect(const Call& call, const std::string& name) {
@@ -130,12 +142,6 @@ Outcome Names::serve(Call& call, const wire::ListNames& list) const {
     }
   }
   return page;
-}
-
-void Names::remove(const std::string& name) {
-  const StoredValue removed{context_.state().names.at(name).value.parts};
-  context_.commit(NameRemoved{name});
-  holds_.daemon_refs_dropped(removed);
 }
 
 void Names::expire() {

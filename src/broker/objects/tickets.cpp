@@ -14,7 +14,7 @@ Outcome Tickets::serve(Call& call, const wire::Share& share) {
   const bool sponsored = sponsor != state.client_by_secret.end();
   StoredValue value = values_.resolve(call, share.value);
   access_.require(call, Right::read, value);
-  limits_.require_within_limits(call, {.stored_bytes = stored_size(value, share.ticket.size()), .ticket = true});
+  limit_evictor_.make_room(call, {.stored_bytes = stored_size(value, share.ticket.size()), .ticket = true});
   values_.mark_shared(call, share.value);
   context_.commit(TicketAdded{share.ticket,
                               {std::move(value), sponsored ? kNever : later_by(context_.now(), share.ttl), share.claims,

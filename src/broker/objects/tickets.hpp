@@ -1,5 +1,6 @@
 #pragma once
 
+#include "broker/objects/limit_evictor.hpp"
 #include "broker/objects/values.hpp"
 
 namespace tensord::broker {
@@ -9,8 +10,8 @@ namespace tensord::broker {
 // tickets.
 class Tickets {
  public:
-  Tickets(Context& context, const Access& access, const Limits& limits, Holds& holds, Values& values)
-      : context_(context), access_(access), limits_(limits), holds_(holds), values_(values) {}
+  Tickets(Context& context, const Access& access, Holds& holds, Values& values, LimitEvictor& limit_evictor)
+      : context_(context), access_(access), holds_(holds), values_(values), limit_evictor_(limit_evictor) {}
 
   Outcome serve(Call& call, const wire::Share& share);
   Outcome serve(Call& call, const wire::Claim& claim);
@@ -24,9 +25,9 @@ class Tickets {
  private:
   Context& context_;
   const Access& access_;
-  const Limits& limits_;
   Holds& holds_;
   Values& values_;
+  LimitEvictor& limit_evictor_;
 };
 
 }  // namespace tensord::broker

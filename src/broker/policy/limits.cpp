@@ -47,25 +47,20 @@ void Limits::require_within_limits(const Call& call, Addition addition) const {
   }
 }
 
-void Limits::require_room_for_connection(const Peer& peer, std::uint64_t of_user, std::uint64_t in_all) const {
-  access_.require_some_right(peer);
-  if (access_.trusted(peer)) return;
-  const State& state = context_.state();
-  const UserLimits limits = limits_of(peer);
-  const std::uint64_t clients = state.usage_of(peer.uid).clients;
-  // A client's own connection is paid for, and it must be able to come back.
-  if (of_user < clients) return;
-  if (of_user >= limits.connections) {
-    refuse_at_limit(peer.uid, cat(limits.connections, " connections"), "connections", "close some");
-  }
-  if (descriptors_of(peer.uid) + of_user - clients >= *limits.descriptors) {
-    refuse_at_limit(peer.uid, cat(*limits.descriptors, " descriptors"), "descriptors", "close some connections");
-  }
-  if (!descriptors_allow(in_all + 1 - std::min<std::uint64_t>(in_all, state.clients.size()))) refuse_client();
+void Limits::require_within_connections(const Peer& peer, std::uint64_t of_user) const {
+  if (const std::uint64_t limit = limits_of(peer).connections; of_user >= limit)
+    refuse_at_limit(peer.uid, cat(limit, " connections"), "connections", "close some");
+}
+
+void Limits::require_descriptors_for_connection(const Peer& peer, std::uint64_t own, std::uint64_t in_all) const {
+  if (const std::uint64_t limit = *limits_of(peer).descriptors; descriptors_of(peer.uid) + own > limit)
+    refuse_at_limit(peer.uid, cat(limit, " descriptors"), "descriptors", "close some connections");
+  if (!descriptors_allow(in_all)) refuse_client();
 }
 
 // A fork has happened whatever is decided here, and a child that is refused has no holds of its own. So forks get some
-// grace, for which the server keeps descriptors outside the budget.
+// grace, for which the server keeps descriptors outside the budget. Operators get more, so that they can come and make
+// room.
 void Limits::require_room_for_client(const Peer& peer, bool forked, std::uint64_t holds) const {
   const UserLimits limits = limits_of(peer);
   const UserUsage usage = context_.state().usage_of(peer.uid);
@@ -82,7 +77,8 @@ void Limits::require_room_for_client(const Peer& peer, bool forked, std::uint64_
     refuse_at_limit(peer.uid, cat(limits.holds, " holds"), "holds", "release some tensors");
   }
   const std::uint64_t budget = context_.settings().descriptors;
-  const std::uint64_t grace = forked ? 8 + budget / 32 : 0;
+  const std::uint64_t for_forks = 8 + budget / 32;
+  const std::uint64_t grace = forked ? for_forks : access_.trusted(peer) ? for_forks + 2 * kDescriptorsPerClient : 0;
   if (descriptors_in_use() + kDescriptorsPerClient > budget + grace) refuse_client();
 }
 

@@ -17,6 +17,11 @@ struct Addition {
   bool ticket = false;
 };
 
+// By how much something would pass its limit.
+constexpr std::uint64_t excess(std::uint64_t amount, std::uint64_t limit) {
+  return amount > limit ? amount - limit : 0;
+}
+
 // How much a user may take: the config's limits, the pools' quotas and the daemon's budget of descriptors. It only
 // checks. The charges themselves follow from the records, so a refused request has nothing to give back.
 class Limits {
@@ -26,11 +31,14 @@ class Limits {
   // With nothing unset.
   [[nodiscard]] UserLimits limits_of(const Peer& peer) const;
   void require_within_limits(const Call& call, Addition addition) const;
-  // Given how many connections the server has already, with or without a client.
-  void require_room_for_connection(const Peer& peer, std::uint64_t of_user, std::uint64_t in_all) const;
+  // Given how many connections the user has already.
+  void require_within_connections(const Peer& peer, std::uint64_t of_user) const;
+  // Given how many connections have no client yet, with the new one.
+  void require_descriptors_for_connection(const Peer& peer, std::uint64_t own, std::uint64_t in_all) const;
   void require_room_for_client(const Peer& peer, bool forked, std::uint64_t holds) const;
   // While it is not empty, whatever would take more of the daemon's memory is refused with this reason.
   void set_memory_shortage(std::string reason) { memory_shortage_ = std::move(reason); }
+  [[nodiscard]] bool memory_is_short() const { return !memory_shortage_.empty(); }
 
   [[nodiscard]] std::uint64_t quota_left(PoolId pool, Uid uid) const;
 

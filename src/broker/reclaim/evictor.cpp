@@ -5,89 +5,101 @@
 namespace tensord::broker {
 namespace {
 
-std::uint64_t excess(std::uint64_t amount, std::uint64_t limit) { return amount - std::min(amount, limit); }
-
-// What an allocation would still lack if certain buffers were freed.
-class Shortfall {
+// Goes through all users' evictable names, the least recently used first.
+class OldestFirst {
  public:
-  // `gap` is the size of a gap in a slab that would do instead of `room`, or 0.
-  Shortfall(const State& state, Uid uid, std::uint64_t quota, std::uint64_t room, std::uint64_t gap)
-      : state_(state), uid_(uid), quota_(quota), room_(room), gap_(gap) {}
+  explicit OldestFirst(const std::map<Uid, NamesByUse>& by_owner) {
+    for (const auto& [owner, names] : by_owner) rests_.push_back({owner, names.begin(), names.end()});
+  }
 
-  [[nodiscard]] bool made_up() const { return quota_ == 0 && room_ == 0; }
-  [[nodiscard]] bool eased_by(const Buffer& buffer) const { return room_ > 0 || buffer.charged_to == uid_; }
+  void keep_only(Uid owner) {
+    std::erase_if(rests_, [&](const Rest& rest) { return rest.owner != owner; });
+  }
 
-  void free(const Buffer& buffer) {
-    if (buffer.charged_to == uid_) quota_ = excess(quota_, buffer.size);
-    const Segment& segment = state_.segments.at(buffer.place.segment);
-    if (++freed_[buffer.place.segment] == segment.buffers) {
-      room_ = excess(room_, segment.size);
-    } else if (room_ > 0 && gap_ != 0 && !segment.tainted && opens_gap(buffer)) {
-      room_ = 0;
-    }
+  // Null after the last.
+  const std::string* next() {
+    if (rests_.empty()) return nullptr;
+    const auto oldest =
+        std::ranges::min_element(rests_, [](const Rest& a, const Rest& b) { return *a.next < *b.next; });
+    const std::string* name = &oldest->next->second;
+    if (++oldest->next == oldest->end) rests_.erase(oldest);
+    return name;
   }
 
  private:
-  bool opens_gap(const Buffer& buffer) {
-    // A cache of equal values never pays for the copy.
-    if (buffer.size >= gap_) return true;
-    if (!gaps_) gaps_ = state_.pools[buffer.pool].gaps;
-    gaps_->add(buffer.place, buffer.size);
-    return gaps_->find(gap_).has_value();
-  }
+  struct Rest {
+    Uid owner;
+    NamesByUse::const_iterator next;
+    NamesByUse::const_iterator end;
+  };
 
-  const State& state_;
-  Uid uid_;
-  std::uint64_t quota_;
-  std::uint64_t room_;
-  std::uint64_t gap_;
-  std::map<SegmentId, std::uint64_t> freed_;
-  std::optional<FreeRanges> gaps_;
+  std::vector<Rest> rests_;
 };
 
 }  // namespace
 
+Lack Evictor::lack_of(const Demand& demand, std::uint64_t room) const {
+  const std::uint64_t charged = balance_of(context_.usage(demand.pool).charged, demand.uid) + demand.size;
+  return {.uid = demand.uid,
+          .pool = demand.pool,
+          .quota = excess(charged, context_.config(demand.pool).quota.value_or(UINT64_MAX)),
+          .room = room,
+          .gap = demand.small ? demand.size : 0};
+}
+
 bool Evictor::evict_for_pool(const Demand& demand) {
   const bool has_gap = demand.small && context_.usage(demand.pool).gaps.find(demand.size);
   const std::uint64_t reserved = segments_.reserved_for_buffers(demand.pool) + demand.segment_size;
-  return evict(demand, has_gap ? 0 : excess(reserved, context_.config(demand.pool).capacity));
+  return evict(lack_of(demand, has_gap ? 0 : excess(reserved, context_.config(demand.pool).capacity)));
 }
 
-bool Evictor::evict(const Demand& demand, std::uint64_t room_lacking) {
+bool Evictor::evict_for_system(const Demand& demand) { return evict(lack_of(demand, demand.segment_size)); }
+
+// It spares most refusals a look at every name.
+bool Evictor::is_hopeless(const Lack& lack) const {
+  if (lack.quota == 0 && lack.room == 0) return false;
+  const PoolUsage& usage = context_.usage(lack.pool);
+  if (usage.evictable_refs == 0 || lack.quota > usage.evictable_bytes) return true;
+  std::uint64_t staying = 0;
+  for (const auto& [uid, bytes] : usage.charged) staying += bytes;
+  staying -= usage.evictable_bytes;
+  return lack.gap == 0 && lack.room > segments_.reserved_for_buffers(lack.pool) - staying;
+}
+
+bool Evictor::evict(const Lack& lack) {
+  if (is_hopeless(lack)) return false;
   const State& state = context_.state();
-  const PoolId pool = demand.pool;
-  if (state.pools[pool].evictable_refs == 0) return false;
-  const std::uint64_t charged = balance_of(state.pools[pool].charged, demand.uid) + demand.size;
-  Shortfall shortfall(state, demand.uid, excess(charged, context_.config(pool).quota.value_or(UINT64_MAX)),
-                      room_lacking, demand.small ? demand.size : 0);
-
-  const auto is_held = [&](const Part& part) {
-    holds_.collect_releases_on(part.buffer, 0);
-    return !context_.buffer(part.buffer).holds.empty();
-  };
-  const auto would_help = [&](const Part& part) {
-    const Buffer& buffer = context_.buffer(part.buffer);
-    return buffer.pool == pool && buffer.daemon_refs == buffer.evictable_refs && shortfall.eased_by(buffer);
-  };
-  std::vector<std::string> chosen;
+  Shortfall shortfall(state, lack);
+  OldestFirst oldest(state.evictable_names);
+  std::vector<std::pair<const std::string*, std::vector<Part>>> candidates;
   std::map<BufferId, std::uint32_t> refs_lost;
-  for (const auto& [used, name] : state.evictable_names) {
-    if (shortfall.made_up()) break;
-    const std::vector<Part> parts = distinct_parts(state.names.at(name).value);
-    if (std::none_of(parts.begin(), parts.end(), would_help) || std::any_of(parts.begin(), parts.end(), is_held))
-      continue;
-    chosen.push_back(name);
-    for (const Part& part : parts) {
+  while (!shortfall.made_up()) {
+    if (!shortfall.is_anyones()) oldest.keep_only(lack.uid);
+    const std::string* name = oldest.next();
+    if (name == nullptr) return false;
+    const StoredValue& value = state.names.at(*name).value;
+    std::vector<Part> parts = distinct_parts(value);
+    const auto would_help = [&](const Part& part) {
       const Buffer& buffer = context_.buffer(part.buffer);
-      if (buffer.pool == pool && ++refs_lost[part.buffer] == buffer.daemon_refs) shortfall.free(buffer);
+      return buffer.daemon_refs == buffer.evictable_refs && shortfall.eased_by(buffer, value.owner);
+    };
+    if (std::ranges::none_of(parts, would_help) || names_.is_held(parts, 0)) continue;
+    for (const Part& part : parts) {
+      const std::uint32_t refs = context_.buffer(part.buffer).daemon_refs;
+      if (refs == 1 || ++refs_lost[part.buffer] == refs) shortfall.free(part.buffer);
     }
+    candidates.emplace_back(name, std::move(parts));
   }
-  if (chosen.empty() || !shortfall.made_up()) return false;
 
-  for (const std::string& name : chosen) names_.remove(name);
-  context_.counters().pools[pool].evictions += chosen.size();
+  const std::set<BufferId> buffers = shortfall.buffers_to_free();
+  LimitEvictor::Victims victims;
+  for (const auto& [name, parts] : candidates) {
+    if (std::ranges::any_of(parts, [&](const Part& part) { return buffers.contains(part.buffer); }))
+      victims.push_back(*name);
+  }
+  names_.evict(victims);
   collector_.free_unheld_buffers();
-  return true;
+  return !victims.empty();
 }
 
 }  // namespace tensord::broker

@@ -61,6 +61,7 @@ wire::ClientRecord HolderReport::describe(ClientId id,
 
 std::string HolderReport::who_fills(PoolId pool, const Peer& asker) const {
   constexpr std::size_t kShown = 4;
+  constexpr std::size_t kMostCompared = 4096;
   const State& state = context_.state();
   std::multimap<std::uint64_t, std::string, std::greater<>> largest;
   std::size_t holders = 0;
@@ -72,12 +73,24 @@ std::string HolderReport::who_fills(PoolId pool, const Peer& asker) const {
     if (largest.size() > kShown) largest.erase(std::prev(largest.end()));
   };
 
-  for (const auto& entry : state.names) {
-    const StoredValue& value = entry.second.value;
-    consider(state.length_of(value, pool), [&] {
-      return access_.may(asker, Right::read, value) ? cat("name ", quote(entry.first))
-                                                    : cat("a name of user ", value.owner);
-    });
+  const auto consider_all = [&](const auto& values, const auto& value_of, const char* label) {
+    std::uint64_t bytes = 0;
+    for (const auto& entry : values) bytes += state.length_of(value_of(entry.second), pool);
+    consider(bytes, [&] { return label; });
+  };
+  // Nobody else is served meanwhile, and a client may retry a refused allocation at once.
+  if (state.names.size() + state.tickets.size() + state.gradients.size() > kMostCompared) {
+    consider(context_.usage(pool).stored_bytes, [] { return "many names or tickets"; });
+  } else {
+    for (const auto& entry : state.names) {
+      const StoredValue& value = entry.second.value;
+      consider(state.length_of(value, pool), [&] {
+        return access_.may(asker, Right::read, value) ? cat("name ", quote(entry.first))
+                                                      : cat("a name of user ", value.owner);
+      });
+    }
+    consider_all(state.tickets, std::mem_fn(&Ticket::value), "unclaimed tickets");
+    consider_all(state.gradients, std::identity(), "gradients");
   }
   const auto in_pool = [pool](BufferId /*id*/, const Buffer& buffer) { return buffer.pool == pool; };
   for (const auto& entry : state.clients) {
@@ -85,13 +98,6 @@ std::string HolderReport::who_fills(PoolId pool, const Peer& asker) const {
     consider(describe(entry.first, in_pool).held_bytes,
              [&] { return cat("pid ", peer.pid, " ", quote(peer.command), " of user ", peer.uid); });
   }
-  const auto consider_all = [&](const auto& values, const auto& value_of, const char* label) {
-    std::uint64_t bytes = 0;
-    for (const auto& entry : values) bytes += state.length_of(value_of(entry.second), pool);
-    consider(bytes, [&] { return label; });
-  };
-  consider_all(state.tickets, std::mem_fn(&Ticket::value), "unclaimed tickets");
-  consider_all(state.gradients, std::identity(), "gradients");
 
   std::string text;
   for (const auto& [bytes, label] : largest) {

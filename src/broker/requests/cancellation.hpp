@@ -21,6 +21,7 @@ class Cancellation {
   void take_back(ClientId client, const wire::Grant& grant) { holds_.release(client, grant.hold); }
   void take_back(ClientId client, const wire::Grants& grants) { release(client, grants.grants); }
   void take_back(ClientId client, const wire::Found& found) { release(client, found.grants); }
+  void take_back(ClientId client, const wire::FoundMany& found) { release(client, found.grants); }
   void take_back(ClientId client, const wire::Elected& elected) { names_.resign(client, elected.name); }
   void take_back(ClientId client, const wire::Joined& joined) { channels_.remove_end(client, joined.end); }
   void release(ClientId client, const std::vector<wire::Grant>& grants);

@@ -5,6 +5,7 @@
 #include "broker/allocation/allocator.hpp"
 #include "broker/allocation/imports.hpp"
 #include "broker/lifetime/borrowing.hpp"
+#include "broker/objects/batches.hpp"
 #include "broker/objects/gradients.hpp"
 #include "broker/objects/tickets.hpp"
 #include "broker/reports/status_report.hpp"
@@ -16,8 +17,8 @@ namespace tensord::broker {
 // The parts that serve requests. A request that has a reply needs `Outcome serve(Call&, const Request&)` in exactly one
 // of them, and a one-way request `void serve(ClientId, const Request&)`. Otherwise dispatcher.cpp does not compile.
 using Handlers =
-    std::tuple<Holds&, Ownership&, Borrowing&, Names&, Tickets&, Gradients&, Channels&, Reclaimer&, HolderReport&,
-               PoolReport&, ChannelReport&, StatusReport&, Allocator&, Imports&, Cancellation&>;
+    std::tuple<Holds&, Ownership&, Borrowing&, Names&, Batches&, Tickets&, Gradients&, Channels&, Reclaimer&,
+               HolderReport&, PoolReport&, ChannelReport&, StatusReport&, Allocator&, Imports&, Cancellation&>;
 
 // Brings each request to its handler. A call is then either answered or parked, and a handler's Error is its answer.
 class Dispatcher {

@@ -39,7 +39,8 @@ bool OnceOnly::answer_again(ClientId client, const wire::Request& request) {
   const auto kept = answers.find(request.id);
   if (kept == answers.end()) return false;
   // The previous daemon may have died before it had reset the cells of the new buffers.
-  if (!std::holds_alternative<wire::Found>(kept->second) && !std::holds_alternative<wire::Borrow>(request.call)) {
+  if (std::holds_alternative<wire::Grant>(kept->second) ||
+      (std::holds_alternative<wire::Grants>(kept->second) && !std::holds_alternative<wire::Borrow>(request.call))) {
     for (const wire::Grant& granted : grants_in(kept->second)) buffer_maker_.reset_cell_later(granted.buffer);
   }
   context_.output().answers.push_back({client, request.id, kept->second});

@@ -72,7 +72,8 @@ bool users_are_settled(const State& state) {
 bool pools_are_settled(const State& state) {
   return std::ranges::all_of(state.pools, [&](const PoolUsage& pool) {
     if (pool.cells.taken() != 0) return pool.unused + pool.gaps.bytes() + pool.length_of_buffers <= pool.reserved;
-    return pool.charged.empty() && pool.length_of_buffers == 0 && pool.evictable_refs == 0 && pool.gaps.bytes() == 0 &&
+    return pool.charged.empty() && pool.length_of_buffers == 0 && pool.evictable_refs == 0 &&
+           pool.evictable_bytes == 0 && pool.stored_bytes == 0 && pool.gaps.bytes() == 0 &&
            pool.unused == pool.reserved && (pool.reserved == 0 ? pool.empty_segments.empty() : !state.segments.empty());
   });
 }

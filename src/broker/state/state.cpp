@@ -13,6 +13,13 @@ static_assert(shared::kMaxCells <= Slots::kMost && shared::kSlots <= Slots::kMos
 std::uint64_t size_of(const wire::Content& content) { return content.index.size() + content.annotations.size(); }
 
 std::uint64_t answer_size(const wire::Result& result) {
+  if (const auto* served = std::get_if<wire::Revisions>(&result))
+    return served->revisions.size() * sizeof(std::uint64_t);
+  if (const auto* many = std::get_if<wire::FoundMany>(&result)) {
+    std::uint64_t bytes = many->grants.size() * sizeof(wire::Grant);
+    for (const wire::FoundItem& item : many->items) bytes += sizeof item + size_of(item.content);
+    return bytes;
+  }
   const auto* found = std::get_if<wire::Found>(&result);
   return found == nullptr ? 0 : found->grants.size() * sizeof(wire::Grant) + size_of(found->content);
 }
@@ -168,8 +175,10 @@ class Applier {
     state_.last_revision = std::max(state_.last_revision, name.revision);
   }
   void operator()(const NameUsed& used) {
-    state_.evictable_names.erase({std::exchange(state_.names.at(used.name).used, used.when), used.name});
-    state_.evictable_names.emplace(used.when, used.name);
+    Name& name = state_.names.at(used.name);
+    NamesByUse& by_use = state_.evictable_names.at(name.value.owner);
+    by_use.erase({std::exchange(name.used, used.when), used.name});
+    by_use.emplace(used.when, used.name);
   }
   void operator()(const NameRemoved& removed) {
     count(removed.name, state_.names.at(removed.name), -1);
@@ -336,11 +345,15 @@ class Applier {
     };
     if (name.expiry != kNever) list(state_.name_expiries, name.expiry);
     if (!name.evictable) return;
-    list(state_.evictable_names, name.used);
+    NamesByUse& by_use = state_.evictable_names[name.value.owner];
+    list(by_use, name.used);
+    if (by_use.empty()) state_.evictable_names.erase(name.value.owner);
     for (const Part& part : distinct_parts(name.value)) {
       Buffer& buffer = state_.buffers.at(part.buffer);
-      change(buffer.evictable_refs, 1, sign);
-      change(state_.pools[buffer.pool].evictable_refs, 1, sign);
+      PoolUsage& pool = state_.pools[buffer.pool];
+      const bool is_only_one = change(buffer.evictable_refs, 1, sign) == (sign > 0 ? 1U : 0U);
+      if (is_only_one) change(pool.evictable_bytes, buffer.size, sign);
+      change(pool.evictable_refs, 1, sign);
     }
   }
 
@@ -351,6 +364,7 @@ class Applier {
       Buffer& buffer = state_.buffers.at(part.buffer);
       change(buffer.daemon_refs, 1, sign);
       change(buffer.writers, part.writable, sign);
+      change(state_.pools[buffer.pool].stored_bytes, buffer.size, sign);
     }
     add_to(state_.stored_bytes, value.owner, stored_size(value, key_bytes), sign);
   }

@@ -88,6 +88,10 @@ struct PoolUsage {
   Slots cells;  // One for each buffer.
   std::map<Uid, std::uint64_t> charged;
   std::uint64_t evictable_refs = 0;
+  // The sizes of the buffers that an evictable name refers to.
+  std::uint64_t evictable_bytes = 0;
+  // The sizes of the buffers of all names, tickets and gradients, once for each of those.
+  std::uint64_t stored_bytes = 0;
 
   bool operator==(const PoolUsage&) const = default;
 };
@@ -106,6 +110,8 @@ struct UserUsage {
 
   bool operator==(const UserUsage&) const = default;
 };
+
+using NamesByUse = std::set<std::pair<Nanos, std::string>>;
 
 // Who made a record. One of the broker's own that does not fit the state is a bug. A journal may merely be damaged.
 enum class Origin { broker, journal };
@@ -133,7 +139,7 @@ struct State {
   boost::unordered_map<std::string, Name> names;
   std::set<std::string> sorted_names;
   std::set<std::pair<Nanos, std::string>> name_expiries;
-  std::set<std::pair<Nanos, std::string>> evictable_names;  // By last use.
+  std::map<Uid, NamesByUse> evictable_names;  // By owner, if it has any.
   std::map<std::string, ClientId> makers;
   std::map<std::string, Ticket> tickets;
   std::set<std::pair<Nanos, std::string>> ticket_expiries;

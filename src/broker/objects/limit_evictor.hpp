@@ -1,0 +1,35 @@
+#pragma once
+
+#include "broker/lifetime/holds.hpp"
+#include "broker/policy/limits.hpp"
+
+namespace tensord::broker {
+
+// The name must exist.
+void remove_name(Context& context, Holds& holds, const std::string& name);
+
+// Keeps a user within its limits on names and on the daemon's memory, by removing its own evictable names: the least
+// recently used that nobody holds, and none unless that is enough. It frees no buffer itself.
+class LimitEvictor {
+ public:
+  using Victims = std::vector<std::string>;
+
+  LimitEvictor(Context& context, const Limits& limits, Holds& holds)
+      : context_(context), limits_(limits), holds_(holds) {}
+
+  // Throws if the addition cannot be brought within the user's limits.
+  void make_room(const Call& call, Addition addition) { evict(choose(call, addition)); }
+  // Its two halves, for a request that may yet fail in between. `spared` is never chosen.
+  Victims choose(const Call& call, Addition addition, std::string_view spared = {});
+  void evict(const Victims& victims);
+
+  // Whether a client uses one of these buffers. It first ends the holds that others than `caller` have released.
+  bool is_held(const std::vector<Part>& parts, ClientId caller);
+
+ private:
+  Context& context_;
+  const Limits& limits_;
+  Holds& holds_;
+};
+
+}  // namespace tensord::broker
