@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 
+import cache
 import frames
 import large_put
 import model_memory
@@ -25,6 +26,7 @@ SUBJECTS = {
     "queue": frames.measure,
     "channel": round_trip.measure,
     "model": model_memory.measure,
+    "cache": cache.measure,
 }
 
 
