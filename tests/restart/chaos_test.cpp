@@ -318,7 +318,8 @@ class Chaos : public testing::Test {
     const ServingProcess serving(observer.status().pid);
     daemon.allow_deaths(1);
     serving.stop();
-    EXPECT_NE(observer.status().pid, serving.pid());
+    // It is continued so that it can abort, and may answer once more while another of its threads does that.
+    EXPECT_TRUE(eventually([&] { return observer.status().pid != serving.pid(); }));
   }
 
   // Its text is new each time, since the like of a refused request crashes nothing.

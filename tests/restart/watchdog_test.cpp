@@ -23,7 +23,8 @@ TEST_F(Watchdog, ReplacesAStoppedDaemonAndItsCallsAreAnswered) {
   daemon.allow_deaths(1);
   daemon.process().stop();
   EXPECT_TRUE(is_filled(client.get("name").tensor(), 'n'));
-  EXPECT_NE(client.status().pid, first);
+  // It is continued so that it can abort, and may answer once more while another of its threads does that.
+  EXPECT_TRUE(eventually([&] { return client.status().pid != first; }));
   EXPECT_TRUE(contains(daemon.log(), "the daemon has stopped answering"));
 }
 
