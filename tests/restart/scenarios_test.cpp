@@ -109,7 +109,8 @@ TEST_F(Restart, TimeoutOfAWaitDoesNotBeginAgain) {
     timed_out = true;
   });
   EXPECT_TRUE(eventually([&] {
-    daemon.restart();
+    // A call that no daemon lives to hear of would rightly fail as unavailable.
+    if (client.status().waiting == 1) daemon.restart();
     return timed_out.load();
   }));
 }
