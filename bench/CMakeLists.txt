@@ -8,7 +8,8 @@ target_link_libraries(tensord-demo PRIVATE bench_checkpoint tensord_formats)
 add_test(NAME demo COMMAND tensord-demo)
 
 add_executable(tensord-bench
-  harness.cpp report.cpp channels.cpp daemon.cpp dma.cpp requests.cpp restart.cpp scaling.cpp storage.cpp weights.cpp)
+  harness.cpp report.cpp channels.cpp daemon.cpp disk.cpp dma.cpp pauses.cpp requests.cpp restart.cpp
+  scaling.cpp storage.cpp weights.cpp)
 target_link_libraries(tensord-bench PRIVATE bench_checkpoint benchmark::benchmark nlohmann_json::nlohmann_json)
 add_dependencies(tensord-bench tensord-demo)
 

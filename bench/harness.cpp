@@ -118,6 +118,8 @@ int main(int argc, char** argv) {
   add_weights();
   add_daemon();
   add_restart();
+  add_pauses();
+  add_disk();
   add_dma();
 #endif
   Collector collector;

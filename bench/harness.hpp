@@ -88,6 +88,8 @@ void add_scaling();
 void add_weights();
 void add_daemon();
 void add_restart();
+void add_pauses();
+void add_disk();
 void add_dma();
 void add_gpu();
 

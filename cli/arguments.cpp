@@ -105,7 +105,10 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   add_text(put, "FILE", arguments.file, "A .safetensors or .npy file, a sharded index or a model's folder")->required();
   add_text(put, "--pool", arguments.pool, "The pool to load into")->check(refuse_empty)->type_name("POOL");
   add_seconds(put, "--ttl", arguments.ttl, false, "Remove the name after this long");
-  put.add_flag("--evictable", arguments.evictable, "Let the daemon remove it for room, while nobody holds it");
+  CLI::Option* evictable =
+      put.add_flag("--evictable", arguments.evictable, "Let the daemon remove it for room, while nobody holds it");
+  put.add_flag("--persist", arguments.persist, "Keep it on the pool's disk, through a stop and a power cut")
+      ->excludes(evictable);
 
   CLI::App& get = add(Verb::get, "get", "Save what a name holds to a file");
   add_text(get, "NAME", arguments.name, "The name to save")->required();

@@ -24,6 +24,7 @@ struct Arguments {
   Seconds timeout{0};
   Seconds ttl = kForever;
   bool evictable = false;
+  bool persist = false;
   bool force = false;
   std::string shell;
   Seconds interval{1};

@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "wire/socket.hpp"
 #include "wire/socket_path.hpp"
+#include "wire/state_folder.hpp"
 
 namespace tensord::cli {
 
@@ -17,6 +18,14 @@ DaemonSocket find_socket(const std::string& given) {
   // Only looking must not make the folder, which a container's read-only root would refuse.
   if (std::string path = wire::user_socket_path(); is_vacant(path)) return {path, true};
   return {wire::user_socket()};
+}
+
+Client connect_to_names(const std::string& given) {
+  const DaemonSocket socket = find_socket(given);
+  std::error_code missing;
+  const bool has_names =
+      socket.on_demand && !is_empty(wire::default_disk(socket.path, false) / "values", missing) && !missing;
+  return has_names ? connect() : connect_to_running(given);
 }
 
 Client connect_to_running(const std::string& given) {

@@ -13,7 +13,9 @@ struct DaemonSocket {
 // Where connect() would look, given --socket or nothing.
 DaemonSocket find_socket(const std::string& given);
 
-// Like connect(), but it starts no daemon.
+// Like connect(), but it starts the user's own daemon only if that has persistent names.
+Client connect_to_names(const std::string& given);
+// It starts none.
 Client connect_to_running(const std::string& given);
 
 }  // namespace tensord::cli

@@ -31,7 +31,7 @@ Json record(const PoolInfo& pool) {
           {"hit_ratio", pool.hit_ratio}};
 }
 
-Json record(const NameInfo& info) {
+Json record(const NameDetails& info) {
   return {{"name", info.name},
           {"pool", info.pool},
           {"revision", info.revision},
@@ -44,7 +44,9 @@ Json record(const NameInfo& info) {
           {"owner", info.owner},
           {"age", info.age},
           {"ttl", info.ttl ? Json(*info.ttl) : Json()},
-          {"evictable", info.evictable}};
+          {"evictable", info.evictable},
+          {"persistent", info.persistent},
+          {"resident", info.resident}};
 }
 
 Json record(const ClientInfo& client) {
@@ -81,7 +83,7 @@ Json record(const std::vector<Item>& items) {
   return list;
 }
 
-Json record(const NameDetails& details) {
+Json record(const Shown& details) {
   Json result = record(details.info);
   result["meta"] = details.meta;
   result["entries"] = record(details.entries);

@@ -17,8 +17,8 @@ struct TensorInfo {
   std::uint64_t nbytes = 0;
 };
 
-struct NameDetails {
-  NameInfo info;
+struct Shown {
+  NameDetails info;
   Meta meta;
   std::vector<TensorInfo> entries;
   std::vector<ClientInfo> holders;
@@ -57,7 +57,7 @@ struct Overview {
   Status status;
   std::vector<PoolInfo> pools;
   std::vector<ClientInfo> clients;
-  std::vector<NameInfo> names;
+  std::vector<NameDetails> names;
   Traffic traffic;
 };
 
@@ -76,7 +76,7 @@ std::string to_string(Finding::Verdict verdict);
 std::string user_name(std::uint32_t uid);
 
 // What a verb has to say, before it is put into words or JSON.
-using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameInfo>, NameDetails, std::vector<ClientInfo>,
+using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameDetails>, Shown, std::vector<ClientInfo>,
                             Transfer, Removed, Trimmed, Stopped, Traffic, Overview, Metrics, std::vector<Finding>>;
 
 // For people (text.cpp) and for programs (json.cpp).

@@ -53,7 +53,10 @@ std::string what_would_be_lost(const Client& client) {
   const auto add = [&](std::uint64_t count, const char* one, const char* many) {
     if (count != 0) losses += cat(losses.empty() ? "" : ", ", count, " ", count == 1 ? one : many);
   };
-  add(status.names, "name", "names");
+  std::uint64_t on_disk = 0;
+  for (const auto& sample : Metrics{client.metrics()}.samples())
+    on_disk += sample.name == "tensord_disk_names" ? sample.value : 0;
+  add(status.names - std::min(status.names, on_disk), "name", "names");
   add(status.tickets, "ticket", "tickets");
   add(client.channels().size(), "channel", "channels");
   add(holders, "client that holds tensors", "clients that hold tensors");

@@ -33,13 +33,17 @@ std::string format_shape(const std::vector<std::int64_t>& shape) {
 
 std::string format_tensors(std::uint64_t count) { return cat(count, count == 1 ? " tensor" : " tensors"); }
 
-std::string format_content(const NameInfo& info) {
+std::string format_content(const NameDetails& info) {
   return info.dtype ? cat(to_string(*info.dtype), " ", format_shape(info.shape)) : format_tensors(info.tensors);
 }
 
-std::string format_removal(const NameInfo& info) {
+std::string format_removal(const NameDetails& info) {
   if (info.ttl) return cat("in ", format_age(std::ceil(*info.ttl)), info.evictable ? ", evictable" : "");
   return info.evictable ? "evictable" : "-";
+}
+
+std::string format_place(const NameDetails& info) {
+  return cat(info.resident ? "memory" : "disk", info.persistent ? ", persistent" : "");
 }
 
 std::string format_hit_ratio(const PoolInfo& pool) {
@@ -81,12 +85,19 @@ std::string describe(const std::vector<PoolInfo>& pools) {
   return table.text();
 }
 
-std::string describe(const std::vector<NameInfo>& names) {
-  Table table(
-      {{"NAME"}, {"SIZE", kRight}, {"CONTENT"}, {"POOL"}, {"REV", kRight}, {"OWNER"}, {"AGE", kRight}, {"EXPIRES"}});
-  for (const NameInfo& info : names) {
+std::string describe(const std::vector<NameDetails>& names) {
+  Table table({{"NAME"},
+               {"SIZE", kRight},
+               {"CONTENT"},
+               {"POOL"},
+               {"REV", kRight},
+               {"OWNER"},
+               {"AGE", kRight},
+               {"EXPIRES"},
+               {"WHERE"}});
+  for (const NameDetails& info : names) {
     table.add({info.name, format_bytes(info.nbytes), format_content(info), info.pool, cat(info.revision),
-               user_name(info.owner), format_age(info.age), format_removal(info)});
+               user_name(info.owner), format_age(info.age), format_removal(info), format_place(info)});
   }
   return table.text();
 }
@@ -123,7 +134,7 @@ std::string describe(const std::vector<TensorInfo>& tensors) {
   return table.text();
 }
 
-std::string describe(const NameDetails& details) {
+std::string describe(const Shown& details) {
   const auto& [info, meta, entries, holders] = details;
   std::string text = facts({{"name", info.name},
                             {"content", format_content(info)},
@@ -134,6 +145,7 @@ std::string describe(const NameDetails& details) {
                             {"owner", user_name(info.owner)},
                             {"age", format_age(info.age)},
                             {"expires", format_removal(info)},
+                            {"where", format_place(info)},
                             {"holders", cat(holders.size())}});
   // The tensors come last, since a checkpoint has hundreds.
   if (!holders.empty()) text += "\n" + describe(holders);

@@ -21,9 +21,9 @@ void refresh(const Client& client, Overview& overview) {
   std::ranges::stable_sort(overview.clients, std::greater<>(), &ClientInfo::held_bytes);
 }
 
-std::vector<NameInfo> names_by_size(const Client& client) {
-  std::vector<NameInfo> names = client.list();
-  std::ranges::stable_sort(names, std::greater<>(), &NameInfo::nbytes);
+std::vector<NameDetails> names_by_size(const Client& client) {
+  std::vector<NameDetails> names = client.list_details();
+  std::ranges::stable_sort(names, std::greater<>(), &NameDetails::nbytes);
   return names;
 }
 

@@ -28,13 +28,15 @@ std::vector<TensorInfo> entries_of(const Value& value) {
   return entries;
 }
 
-NameDetails show(const Client& client, const std::string& name) {
+Shown show(const Client& client, const std::string& name) {
   // The three answers may be about different revisions. Of a name that never rests, a mixed picture is better than
   // none.
   constexpr int kAttempts = 10;
   for (int attempt = 1;; ++attempt) {
-    NameInfo info = client.info(name);
+    NameDetails info = client.details(name);
     std::vector<ClientInfo> holders = client.clients(name);
+    // Looking must not bring it back, which would evict others.
+    if (!info.resident) return {std::move(info), {}, {}, {}};
     Value value;
     try {
       value = client.peek(name);
@@ -66,7 +68,7 @@ Transfer put(const Client& client, const Arguments& arguments) {
                             .ttl = arguments.ttl,
                             .evictable = arguments.evictable};
   return describe_transfer(Transfer::Direction::stored, arguments,
-                           client.load(arguments.name, arguments.file, options));
+                           client.load(arguments.name, arguments.file, options, Persist{arguments.persist}));
 }
 
 Transfer get(const Client& client, const Arguments& arguments) {
@@ -108,13 +110,17 @@ Outcome doctor(const std::string& socket) {
 Outcome perform(const Arguments& arguments) {
   // Only to store something, or to wait for it, is it worth starting the user's own daemon.
   const bool starts = arguments.verb == Verb::put || (arguments.verb == Verb::get && arguments.timeout > Seconds(0));
+  const bool is_about_names =
+      std::ranges::count(std::array{Verb::ls, Verb::show, Verb::get, Verb::rm}, arguments.verb) != 0;
   const auto client = [&] {
-    return starts ? connect({.socket = arguments.socket}) : connect_to_running(arguments.socket);
+    return starts           ? connect({.socket = arguments.socket})
+           : is_about_names ? connect_to_names(arguments.socket)
+                            : connect_to_running(arguments.socket);
   };
   switch (arguments.verb) {
     case Verb::status: return {client().status()};
     case Verb::pools: return {client().pools()};
-    case Verb::ls: return {client().list(arguments.prefix)};
+    case Verb::ls: return {client().list_details(arguments.prefix)};
     case Verb::show: return {show(client(), arguments.name)};
     case Verb::clients: return {client().clients()};
     case Verb::channels: return {measure_traffic(client(), arguments.interval)};

@@ -15,6 +15,8 @@ find_package(nlohmann_json 3.10 QUIET)
 need(nlohmann_json_FOUND nlohmann-json3-dev)
 find_package(spdlog QUIET)
 need(spdlog_FOUND libspdlog-dev)
+find_package(SQLite3 QUIET)
+need(SQLite3_FOUND libsqlite3-dev)
 find_package(tomlplusplus 3.1 QUIET)
 need(tomlplusplus_FOUND libtomlplusplus-dev)
 

@@ -10,7 +10,8 @@ list(FILTER sources EXCLUDE REGEX "^(config|io)/")
 # The tests link these into a daemon with faults too.
 add_library(tensord_daemon_objects OBJECT ${sources})
 target_link_libraries(tensord_daemon_objects PUBLIC
-  tensord_journal tensord_providers tensord_system_memory tensord_config tensord_io Boost::headers CLI11::CLI11)
+  tensord_journal tensord_providers tensord_system_memory tensord_config tensord_io Boost::headers CLI11::CLI11
+  tensord_xxhash SQLite::SQLite3)
 if(TENSORD_PORTABLE)
   # Only their headers. spdlog's own target for that would still link fmt's library.
   target_include_directories(tensord_daemon_objects SYSTEM PUBLIC

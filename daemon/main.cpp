@@ -18,6 +18,7 @@
 #include "daemon/supervisor/blame.hpp"
 #include "daemon/supervisor/keeper.hpp"
 #include "wire/socket_path.hpp"
+#include "wire/state_folder.hpp"
 
 namespace tensord::daemon {
 namespace {
@@ -112,7 +113,10 @@ int run(const Arguments& arguments, char** command) {
   const SocketPlace place(listener, supervisor);
   RecoveredState recovered =
       recover_state(config, place.identity(), supervisor, {listener.path(), !arguments.on_demand});
-  Server(config, config_file, listener, place, supervisor, std::move(recovered), arguments.idle_exit).run();
+  const bool has_default_disk = config.add_device_pools || (!arguments.on_demand && wire::has_systemd_state());
+  Server(config, config_file, listener, place, supervisor, std::move(recovered), arguments.idle_exit,
+         has_default_disk ? wire::default_disk(listener.path(), !arguments.on_demand).native() : "")
+      .run();
   return 0;
 }
 
@@ -135,7 +139,7 @@ int main(int argc, char** argv) {
          [&](const std::string& word) {
            arguments.idle_exit = tensord::parse_time_option("--idle-exit", word, false).count();
          },
-         "Exit after this long without a client, a name or a ticket")
+         "Exit after this long without a client, a ticket or a name that does not persist")
       ->type_name("SECONDS");
   app.add_option_function<std::string>(
          "--watchdog", [&](const std::string& word) { arguments.watchdog = tensord::daemon::parse_watchdog(word); },

@@ -49,7 +49,7 @@ broker::Settings settings_for(const Config& config, const std::vector<Pool>& poo
 }  // namespace
 
 Server::Server(const Config& config, ConfigFile& config_file, const Listener& listener, const SocketPlace& place,
-               Supervisor& supervisor, RecoveredState recovered, Nanos idle_exit)
+               Supervisor& supervisor, RecoveredState recovered, Nanos idle_exit, std::string default_disk)
     : socket_path_(listener.path()),
       pools_(std::move(recovered.pools)),
       loop_(worker_count()),
@@ -62,11 +62,12 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
       recorder_(loop_, std::move(recovered.journal), std::move(recovered.revisions)),
       provisioner_(loop_, broker_, supervisor, pools_, segments_, links_, connections_, stale_,
                    [this] { committer_.carry_out(); }),
+      disks_({loop_, broker_, segments_, [this] { committer_.carry_out(); }}, std::move(default_disk)),
       replies_(broker_, pools_, segments_, links_, connections_, started_),
       memory_(loop_, broker_, segments_, config.linger.count()),
       supervisor_watch_(loop_, supervisor),
       timekeeper_(loop_, broker_, idle_exit, [this] { committer_.carry_out(); }),
-      committer_({broker_, links_, recorder_, provisioner_, replies_, memory_, supervisor_watch_, timekeeper_}),
+      committer_({broker_, links_, recorder_, provisioner_, disks_, replies_, memory_, supervisor_watch_, timekeeper_}),
       clients_(loop_, broker_, supervisor, connections_, committer_),
       importer_(broker_, supervisor, pools_, segments_),
       entrance_(
@@ -80,6 +81,7 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
       metrics_({broker_, committer_, connections_, segments_, supervisor, reloader_}, started_) {
   Recovery({supervisor, pools_, segments_, links_, broker_, committer_, clients_})
       .run(std::move(recovered.state), place.identity(), recovered.restarted);
+  disks_.start(config);
   stale_.wake_all();
   config_file.keep(config);
 }
@@ -146,6 +148,7 @@ void Server::reconfigure(const Config& config) {
   connections_.update_limits();
   memory_.set_linger(linger);
   committer_.carry_out();
+  disks_.reconfigure(config);
 }
 
 }  // namespace tensord::daemon

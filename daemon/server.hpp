@@ -19,9 +19,9 @@ namespace tensord::daemon {
 class Server final : Connection::Owner {
  public:
   // Takes over from the daemon before, if there was one. It stops by itself after `idle_exit` without a client, a name
-  // or a ticket.
+  // that would be lost or a ticket. `default_disk` is as for the DiskSet.
   Server(const Config& config, ConfigFile& config_file, const Listener& listener, const SocketPlace& place,
-         Supervisor& supervisor, RecoveredState recovered, Nanos idle_exit);
+         Supervisor& supervisor, RecoveredState recovered, Nanos idle_exit, std::string default_disk);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
@@ -40,7 +40,7 @@ class Server final : Connection::Owner {
   const Nanos started_ = monotonic_now();
   std::vector<Pool> pools_;
   EventLoop loop_;
-  DriverThread driver_;
+  JobThread driver_;
   SegmentStore segments_;
   LinkStore links_;
   // For a call that waited, while another's event serves it.
@@ -51,6 +51,7 @@ class Server final : Connection::Owner {
   StaleMappings stale_;
   Recorder recorder_;
   Provisioner provisioner_;
+  DiskSet disks_;
   ReplySender replies_;
   MemoryMonitor memory_;
   SupervisorWatch supervisor_watch_;

@@ -12,10 +12,12 @@ import traceback
 
 import cache
 import frames
+import full_cache
 import large_put
 import model_memory
 import round_trip
 import small_values
+import varied_sizes
 import weights
 from harness import Row, print_table, processes, write_json
 
@@ -27,6 +29,8 @@ SUBJECTS = {
     "channel": round_trip.measure,
     "model": model_memory.measure,
     "cache": cache.measure,
+    "full": full_cache.measure,
+    "sizes": varied_sizes.measure,
 }
 
 

@@ -76,12 +76,12 @@ Value Client::peek(std::string_view name) const {
 }
 
 std::vector<std::uint64_t> Client::put_many(const std::vector<std::pair<std::string, Value>>& values,
-                                            const PutOptions& options) const {
+                                            const PutOptions& options, Persist persist) const {
   ClientState& state = ClientState::of(*this);
   std::ignore = state.session();  // Also an empty batch fails on a closed client.
   for (const auto& [name, value] : values) wire::check_name(name);
   const detail::TimeLimit limit(options.placement.timeout);
-  detail::PutBatch batch(options);
+  detail::PutBatch batch(options, persist);
   try {
     for (const auto& [name, value] : values) batch.add(session_for(state, value), name, value);
     batch.publish();

@@ -75,7 +75,11 @@ Tensor Client::tensor(const Tensor& source, const Placement& placement) const {
 }
 
 std::uint64_t Client::put(std::string_view name, const Value& value, const PutOptions& options) const {
-  wire::Put request = detail::put_request(name, options, options.writable);
+  return put(name, value, options, Persist::no);
+}
+
+std::uint64_t Client::put(std::string_view name, const Value& value, const PutOptions& options, Persist persist) const {
+  wire::Put request = detail::put_request(name, options, options.writable, persist);
   request.conditional = !options.replace;
   const detail::TimeLimit limit(options.placement.timeout);
   return detail::put(session_for(ClientState::of(*this), value), request, value, {.meta = options.meta},

@@ -23,7 +23,7 @@ void for_each_name(Session& session, std::string_view prefix, bool exact,
   } while (!request.after.empty());
 }
 
-NameInfo info_of(const Session& session, wire::NameRecord& record) {
+NameDetails info_of(const Session& session, wire::NameRecord& record) {
   NameInfo info{.name = std::move(record.name),
                 .pool = session.pools().at(record.pool).name,
                 .revision = record.revision,
@@ -40,7 +40,7 @@ NameInfo info_of(const Session& session, wire::NameRecord& record) {
     info.dtype = layout->dtype();
     info.shape = layout->shape().to_vector();
   }
-  return info;
+  return {std::move(info), !record.only_on_disk, record.persistent};
 }
 
 }  // namespace
@@ -59,15 +59,22 @@ std::vector<std::string> Client::names(std::string_view prefix) const {
 }
 
 std::vector<NameInfo> Client::list(std::string_view prefix) const {
+  std::vector<NameDetails> all = list_details(prefix);
+  return {std::make_move_iterator(all.begin()), std::make_move_iterator(all.end())};
+}
+
+NameInfo Client::info(std::string_view name) const { return details(name); }  // NOLINT(*-slicing)
+
+std::vector<NameDetails> Client::list_details(std::string_view prefix) const {
   Session& session = ClientState::of(*this).session();
-  std::vector<NameInfo> infos;
+  std::vector<NameDetails> infos;
   for_each_name(session, prefix, false, [&](wire::NameRecord& record) { infos.push_back(info_of(session, record)); });
   return infos;
 }
 
-NameInfo Client::info(std::string_view name) const {
+NameDetails Client::details(std::string_view name) const {
   Session& session = ClientState::of(*this).session();
-  std::optional<NameInfo> info;
+  std::optional<NameDetails> info;
   for_each_name(session, name, true, [&](wire::NameRecord& record) { info = info_of(session, record); });
   if (!info) throw wire::no_such_name(name);
   return *info;

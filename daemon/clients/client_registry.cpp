@@ -47,7 +47,8 @@ void ClientRegistry::greet(Connection& connection, const wire::Request& request,
     if (descriptors.empty()) fail(Code::invalid_argument, "a new client's Hello must carry its lifeline");
     if (descriptors.size() < 2) descriptors.emplace_back();
     auto lifeline = std::make_unique<Lifeline>(descriptors[0], descriptors[1]);
-    id = broker_.add_client(connection.peer, hello->secret, lifeline->ledger(), monotonic_now());
+    id = broker_.add_client(connection.peer, hello->secret, lifeline->ledger(), monotonic_now(),
+                            std::ranges::count(hello->features, wire::kSparse) != 0);
     adopt(id, std::move(lifeline), descriptors[1]);
     descriptors[0].reset();
   }
@@ -79,6 +80,30 @@ void ClientRegistry::fork(broker::ClientId parent, const wire::Fork& fork, std::
   descriptors[0].reset();
   connect(child, connections_.add(std::move(descriptors[2]), broker_.state().clients.at(child).peer));
   log::debug("client ", child, " is a child of client ", parent);
+  if (!is_forking(child)) return;
+  for (const broker::ClientId id : {parent, child}) {
+    if (Connection* connection = connections_.of(id)) connection->pause();
+  }
+  loop_.post([this, parent, child] { continue_fork(parent, child); });
+}
+
+// A parent with many holds takes many events, and others are served in between.
+void ClientRegistry::continue_fork(broker::ClientId parent, broker::ClientId child) {
+  if (broker_.state().forks.contains(child)) {
+    broker_.continue_fork(child, monotonic_now());
+    committer_.carry_out();
+    return loop_.post([this, parent, child] { continue_fork(parent, child); });
+  }
+  for (const broker::ClientId id : {child, parent}) {
+    if (!lifelines_.contains(id)) continue;
+    if (catch_up(id)) {
+      end_unless_alive(id);
+    } else if (!is_forking(id)) {
+      lifelines_.at(id)->await_news();
+    }
+    // It may have begun its next fork.
+    if (Connection* connection = connections_.of(id); connection != nullptr && !is_forking(id)) connection->resume();
+  }
 }
 
 void ClientRegistry::on_connection_ended(Connection& connection) {
@@ -133,10 +158,11 @@ void ClientRegistry::connect(broker::ClientId id, Connection& connection) {
 // One piece of news for each callback, so that a client that floods gets no more turns than any other.
 void ClientRegistry::on_lifeline(broker::ClientId id) {
   if (read_lifeline(id).closed) return end_unless_alive(id);
-  lifelines_.at(id)->await_news();
+  if (!is_forking(id)) lifelines_.at(id)->await_news();
 }
 
 Lifeline::News ClientRegistry::read_lifeline(broker::ClientId id) {
+  if (is_forking(id)) return {};
   Lifeline& lifeline = *lifelines_.at(id);
   Account& account = connections_.account_of(broker_.state().clients.at(id).peer);
   Lifeline::News news = lifeline.peek(account.closer);
@@ -154,6 +180,8 @@ Lifeline::News ClientRegistry::read_lifeline(broker::ClientId id) {
       account.closer.close(news.descriptors);
       committer_.carry_out();
     });
+    // The Fork stays until it is finished, so that the next daemon would tell its parent so.
+    if (is_forking(id)) return {};
     lifeline.dismiss(news.bytes, account.closer);
   } else {
     // A release signal that comes while the ledger is being read must not be dismissed with these.
@@ -230,6 +258,12 @@ void ClientRegistry::end_client(broker::ClientId id) {
   if (blame::refuses(departure))
     return log::warning("client ", id, " has ended, but keeps its holds: ending them has crashed the daemon");
   blame::attempt_or_abort(departure, [&] {
+    if (broker_.end_some_holds(id, monotonic_now())) {
+      committer_.carry_out();
+      return loop_.post([this, id] {
+        if (lifelines_.contains(id)) end_client(id);
+      });
+    }
     broker_.remove_client(id, monotonic_now());
     // A connection would go on using the mailbox in its ledger.
     assert(connections_.of(id) == nullptr);

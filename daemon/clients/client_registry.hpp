@@ -39,6 +39,9 @@ class ClientRegistry {
   void adopt(broker::ClientId id, std::unique_ptr<Lifeline> lifeline, const Fd& ledger);
   void connect(broker::ClientId id, Connection& connection);
 
+  void continue_fork(broker::ClientId parent, broker::ClientId child);
+  [[nodiscard]] bool is_forking(broker::ClientId id) const { return broker_.unfinished_fork_with(id) != 0; }
+
   void on_lifeline(broker::ClientId id);
   Lifeline::News read_lifeline(broker::ClientId id);
   bool catch_up(broker::ClientId id);

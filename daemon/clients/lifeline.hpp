@@ -29,7 +29,9 @@ class Lifeline {
   Lifeline(const Fd& socket, Fd& ledger);
 
   void watch(EventLoop& loop, Task on_news);
-  void await_news() { watch_->await_readable(); }
+  void await_news() {
+    if (watch_) watch_->await_readable();
+  }
   // The news stays on the socket, where the next daemon would find it, until it is dismissed. Descriptors
   // that are not returned go to the closer.
   [[nodiscard]] News peek(Closer& closer) const;

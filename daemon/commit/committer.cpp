@@ -14,6 +14,7 @@ void Committer::carry_out() {
   [[maybe_unused]] const std::size_t written = output.records.size();
   parts_.broker.publish();
   for (const broker::Record& record : output.records) parts_.provisioner.act_on(record);
+  parts_.disks.act_on(output);
   for (broker::Answer& answer : output.answers) parts_.replies.deliver(std::move(answer));
   assert(output.records.size() == written && "a record has missed the journal");
 

@@ -4,6 +4,7 @@
 #include "daemon/commit/recorder.hpp"
 #include "daemon/commit/reply_sender.hpp"
 #include "daemon/commit/timekeeper.hpp"
+#include "daemon/disk/disk_set.hpp"
 #include "daemon/memory/memory_monitor.hpp"
 #include "daemon/supervisor/supervisor_watch.hpp"
 
@@ -13,7 +14,8 @@ namespace tensord::daemon {
 //
 // 1. Whoever brings a new descriptor has put it into the store, before the record that needs it.
 // 2. The records go into the journal. From here on the event has happened.
-// 3. What cannot be undone follows: shared words change, memory is freed, and descriptors leave the store.
+// 3. What cannot be undone follows: shared words change, memory is freed, disks are written, and descriptors leave the
+// store.
 // 4. The answers go to their clients.
 //
 // So no client learns of something that the next daemon lacks, and that one finds at worst descriptors that no record
@@ -25,6 +27,7 @@ class Committer {
     LinkStore& links;
     Recorder& recorder;
     Provisioner& provisioner;
+    DiskSet& disks;
     ReplySender& replies;
     MemoryMonitor& memory;
     SupervisorWatch& supervisor;

@@ -21,6 +21,10 @@ Provisioner::Provisioner(EventLoop& loop, broker::Broker& broker, const Supervis
 void Provisioner::act_on(const broker::Record& record) {
   if (const auto* added = std::get_if<broker::SegmentAdded>(&record)) {
     if (!segments_.has(added->segment)) make(*added, monotonic_now());  // Otherwise it was imported.
+  } else if (const auto* range = std::get_if<broker::RangeAdded>(&record)) {
+    commit(*range);
+  } else if (const auto* hole = std::get_if<broker::RangeRetired>(&record)) {
+    if (hole->punch) segments_.punch(hole->segment, {{{hole->segment, hole->offset}, hole->size}});
   } else if (const auto* removed = std::get_if<broker::ClientRemoved>(&record)) {
     supervisor_.forget(Kept::lifeline, removed->client);
     supervisor_.forget(Kept::ledger, removed->client);
@@ -45,9 +49,22 @@ void Provisioner::retire(const broker::SegmentRetired& retired) {
 }
 
 void Provisioner::make(const broker::SegmentAdded& added, Nanos since) {
-  segments_.add(
-      added.segment, added.pool, pools_[added.pool].provider(), added.size,
-      [this, added, since](std::optional<wire::Failure> failure) { on_segment(added, since, std::move(failure)); });
+  segments_.add(added, pools_[added.pool].provider(), [this, added, since](std::optional<wire::Failure> failure) {
+    on_segment(added, since, std::move(failure));
+  });
+}
+
+void Provisioner::commit(const broker::RangeAdded& added) {
+  const broker::PoolId pool = broker_.state().segments.at(added.segment).pool;
+  segments_.commit(added, pool, [this, added](const std::optional<wire::Failure>& failure) {
+    if (failure) {
+      log::warning("cannot add memory: ", failure->message);
+      broker_.segment_failed(added.segment, *failure, monotonic_now(), added.range);
+    } else {
+      broker_.segment_committed(added.segment, monotonic_now(), added.range);
+    }
+    carry_out_();
+  });
 }
 
 void Provisioner::make_postponed() {

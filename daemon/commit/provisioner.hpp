@@ -21,6 +21,7 @@ class Provisioner {
 
  private:
   void make(const broker::SegmentAdded& added, Nanos since);
+  void commit(const broker::RangeAdded& added);
   void make_postponed();
   void on_segment(const broker::SegmentAdded& added, Nanos since, std::optional<wire::Failure> failure);
   void retire(const broker::SegmentRetired& retired);

@@ -24,9 +24,12 @@ class Recorder {
   void restore_marks() const { revisions_.restore(); }
 
  private:
+  void take_steps();
+
   EventLoop& loop_;
   std::optional<journal::Journal> journal_;
   RevisionMarks revisions_;
+  bool step_is_posted_ = false;
 };
 
 }  // namespace tensord::daemon

@@ -45,9 +45,19 @@ void ReplySender::deliver(broker::Answer&& answer) {
     };
     std::ranges::any_of(broker_.output().records, is_on_device) ? segments_.after_retirements_on_devices(reply)
                                                                 : reply();
+  } else if (must_follow_punching(answer)) {
+    segments_.after_retirements([this, copy = std::move(answer)]() mutable { send(std::move(copy)); });
   } else {
     send(std::move(answer));
   }
+}
+
+// A client that may page-lock a sparse segment whole must not get it while a hole is still being punched there.
+bool ReplySender::must_follow_punching(const broker::Answer& answer) const {
+  if (!segments_.is_retiring()) return false;
+  const auto client = broker_.state().clients.find(answer.client);
+  return client != broker_.state().clients.end() && !client->second.knows_sparse &&
+         !client->second.locked_segments.empty();
 }
 
 void ReplySender::send(broker::Answer&& answer) {
@@ -92,9 +102,10 @@ void ReplySender::attach(Connection& connection, const wire::Grant& grant, bool 
     if (const auto key = Attachments::segment(grant.segment, grant.writable); wanted(key)) {
       const memory::Segment& segment = segments_.segment(grant.segment);
       const memory::Traits& traits = pools_[grant.pool].config().traits;
+      const broker::Segment& known = broker_.state().segments.at(grant.segment);
       add(key, segment.open(grant.writable || !traits.read_only_descriptor),
-          {grant.segment, grant.pool, broker_.state().segments.at(grant.segment).size, grant.writable,
-           segment.shm_name(), !traits.discardable});
+          {grant.segment, grant.pool, known.size, grant.writable, segment.shm_name(), !traits.discardable,
+           known.sparse});
     }
     if (const auto key = Attachments::control_table(grant.pool); wanted(key)) {
       const bool writable = broker_.may_write(connection.client, grant.pool);

@@ -20,6 +20,7 @@ class ReplySender {
   void deliver(broker::Answer&& answer);
 
  private:
+  [[nodiscard]] bool must_follow_punching(const broker::Answer& answer) const;
   void send(broker::Answer&& answer);
   // Unless `again`, it leaves out what the connection has been sent before.
   void attach(Connection& connection, const wire::Grant& grant, bool again, wire::Reply& reply,

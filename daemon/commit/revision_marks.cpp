@@ -1,7 +1,6 @@
 #include "daemon/commit/revision_marks.hpp"
 
 #include <fcntl.h>
-#include <pwd.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
@@ -13,6 +12,7 @@
 #include "base/text.hpp"
 #include "base/time.hpp"
 #include "daemon/common/log.hpp"
+#include "wire/state_folder.hpp"
 
 namespace tensord::daemon {
 namespace {
@@ -24,32 +24,6 @@ constexpr std::uint64_t kRevisionsPerMark = 1 << 24;
 // A clock that is past the year 2112 is wrong, and a mark that is half as high again is damaged.
 constexpr std::uint64_t kLatestClock = 1ULL << 52;
 constexpr std::uint64_t kHighestMark = kLatestClock + kLatestClock / 2;
-
-std::filesystem::path absolute_path_in(const char* variable) {
-  const std::string_view text = ::secure_getenv(variable) != nullptr ? ::secure_getenv(variable) : "";
-  return text.starts_with('/') ? text : "";
-}
-
-// su and sudo can leave another user's folders in the environment.
-bool would_be_own(std::filesystem::path folder) {
-  struct stat status {};
-  while (::stat(folder.c_str(), &status) != 0 && folder.has_relative_path()) folder = folder.parent_path();
-  return !folder.empty() && status.st_uid == ::geteuid();
-}
-
-// Empty if there is none.
-std::filesystem::path state_folder(bool trust_systemd) {
-  if (const std::string list = absolute_path_in("STATE_DIRECTORY"); trust_systemd && !list.empty())
-    return list.substr(0, list.find(':'));
-  if (const auto states = absolute_path_in("XDG_STATE_HOME"); !states.empty())
-    return would_be_own(states) ? states / "tensord" : "";
-  std::filesystem::path home = absolute_path_in("HOME");
-  if (!would_be_own(home)) {
-    const passwd* user = ::getpwuid(::geteuid());  // NOLINT(concurrency-mt-unsafe): there are no threads yet.
-    home = user != nullptr ? user->pw_dir : "";
-  }
-  return would_be_own(home) ? home / ".local/state/tensord" : "";
-}
 
 // In a folder such as /tmp, anyone could have put something in its place.
 Fd open_mark(const std::filesystem::path& path, int flags) {
@@ -84,7 +58,7 @@ bool raise_mark(const std::filesystem::path& path, std::uint64_t mark) {
 
 RevisionMarks::RevisionMarks(const std::string& socket, bool trust_systemd)
     : beside_socket_(socket.empty() ? "" : socket + ".revisions") {
-  if (const auto folder = state_folder(trust_systemd); !folder.empty()) in_state_folder_ = folder / "revisions";
+  if (const auto folder = wire::state_folder(trust_systemd); !folder.empty()) in_state_folder_ = folder / "revisions";
 }
 
 std::uint64_t RevisionMarks::floor() const {

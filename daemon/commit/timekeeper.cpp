@@ -13,7 +13,10 @@ Timekeeper::Timekeeper(EventLoop& loop, broker::Broker& broker, Nanos idle_exit,
 
 void Timekeeper::after_event() {
   const broker::State& state = broker_.state();
-  const bool idle = state.clients.empty() && state.names.empty() && state.tickets.empty();
+  std::size_t persistent = 0;
+  for (const auto& [owner, names] : state.persistent_names) persistent += names.size();
+  const bool idle = state.clients.empty() && state.names.size() == persistent && state.tickets.empty() &&
+                    state.disks.requests.empty();
   idle_since_ = !idle ? kNever : idle_since_ != kNever ? idle_since_ : monotonic_now();
   // An alarm that rings early does no harm, and moving it costs a system call.
   alarm_.set(std::min({alarm_.instant(), broker_.next_deadline(), later_by(idle_since_, idle_exit_)}));

@@ -9,8 +9,8 @@ namespace tensord::daemon {
 // daemon has been idle for long enough. For the loop's thread.
 class Timekeeper {
  public:
-  // The daemon is idle while it has no client, name or ticket. `idle_exit` may be kNever. A deadline is an event of the
-  // broker's, and `carry_out` follows it.
+  // The daemon is idle while it has no client, no ticket, and no name that would be lost. `idle_exit` may be kNever. A
+  // deadline is an event of the broker's, and `carry_out` follows it.
   Timekeeper(EventLoop& loop, broker::Broker& broker, Nanos idle_exit, Task carry_out);
 
   void after_event();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "base/fail.hpp"
 #include "base/text.hpp"
@@ -25,12 +26,17 @@ constexpr auto kTopKeys =
 constexpr auto kLimitKeys =
     std::to_array<std::string_view>({"connections", "descriptors", "unread_descriptors", "names", "tickets", "holds",
                                      "waits", "stored_bytes", "queued_bytes"});
-constexpr auto kPoolKeys =
-    std::to_array<std::string_view>({"memory", "capacity", "writers", "readers", "quota", "prefixes",
-                                     "readers_may_block", "backing", "huge_pages", "heap", "device"});
+constexpr auto kPoolKeys = std::to_array<std::string_view>({"memory", "capacity", "writers", "readers", "quota",
+                                                            "prefixes", "readers_may_block", "backing", "huge_pages",
+                                                            "heap", "device", "disk", "disk_capacity", "disk_quota"});
 // The keys that only one kind of memory has.
-constexpr auto kKindKeys = std::to_array<std::pair<std::string_view, Memory>>(
-    {{"backing", Memory::shm}, {"huge_pages", Memory::shm}, {"heap", Memory::dma}, {"device", Memory::cuda}});
+constexpr auto kKindKeys = std::to_array<std::pair<std::string_view, Memory>>({{"backing", Memory::shm},
+                                                                               {"huge_pages", Memory::shm},
+                                                                               {"heap", Memory::dma},
+                                                                               {"device", Memory::cuda},
+                                                                               {"disk", Memory::shm},
+                                                                               {"disk_capacity", Memory::shm},
+                                                                               {"disk_quota", Memory::shm}});
 
 PoolSettings default_pool(std::string_view name, std::uint64_t memory_limit) {
   return {.pool = {.name = std::string(name), .capacity = memory_limit / 2}};
@@ -66,6 +72,35 @@ std::string read_heap(const Setting& setting) {
   if (heap.empty() || heap.starts_with('.') || heap.find('/') != std::string_view::npos)
     setting.refuse(cat(quote(text), " is not a heap; write ", kExample));
   return std::string(heap);
+}
+
+std::string read_disk(const Setting& setting, const std::vector<PoolSettings>& other_pools) {
+  constexpr std::string_view kExample = R"(a folder such as "/var/lib/tensord/default")";
+  const std::string& text = setting.string(kExample);
+  if (!text.starts_with('/') || text.find('\0') != std::string::npos)
+    setting.refuse(cat(quote(text), " is not an absolute path; write ", kExample));
+  const std::string folder = (std::filesystem::path(text) / "").lexically_normal().parent_path();
+  for (const PoolSettings& other : other_pools) {
+    if (other.disk.folder == folder)
+      setting.refuse(cat("pool ", quote(other.pool.name), " has that folder already; give each pool its own"));
+  }
+  return folder;
+}
+
+std::string read_disk_size(const Setting& setting) {
+  std::ignore = setting.size(kMaxBytes);
+  return setting.string_or_number("a size");
+}
+
+void check_disk_keys(const Setting& table, const PoolSettings& settings) {
+  for (const Setting& setting : table.members()) {
+    if (!setting.key().starts_with("disk")) continue;
+    // Their size cannot be sealed, so any writer could crash the daemon while that copies them.
+    if (settings.backing == Backing::posix)
+      setting.refuse(R"(a pool with backing = "posix" cannot have a disk; remove one of the two)");
+    if (settings.disk.folder.empty() && !can_have_default_disk(settings))
+      setting.refuse(R"(the pool has no disk; add a line such as disk = "/var/lib/tensord/cache")");
+  }
 }
 
 void refuse_keys_of_other_kinds(const Setting& table, Memory memory) {
@@ -143,11 +178,18 @@ PoolSettings read_pool(const Setting& table, std::uint64_t memory_limit, const s
       settings.heap = read_heap(setting);
     } else if (key == "device") {
       settings.gpu.device = read_device(setting);
+    } else if (key == "disk") {
+      settings.disk.folder = read_disk(setting, other_pools);
+    } else if (key == "disk_capacity") {
+      settings.disk.capacity = read_disk_size(setting);
+    } else if (key == "disk_quota") {
+      settings.disk.quota = read_disk_size(setting);
     } else {
       refuse_pool_key(setting, pool.name);
     }
   }
   refuse_keys_of_other_kinds(table, pool.memory);
+  check_disk_keys(table, settings);
   if (quota) {
     pool.quota = quota->size(pool.capacity);
     settings.gpu.quota = quota->string_or_number("a size");

@@ -20,13 +20,26 @@ struct GpuSettings {
   std::string quota{};
 };
 
+// As the file has it. A share can be worked out only once the folder is open.
+struct DiskSettings {
+  std::string folder{};  // Empty if there is none.
+  std::string capacity = "50%";
+  std::string quota{};
+};
+
 struct PoolSettings {
   broker::PoolConfig pool;  // Its traits are for the provider to fill in.
   Backing backing = Backing::memfd;
   bool huge_pages = true;
   std::string heap;  // Of a dma pool. Empty for the best that works.
   GpuSettings gpu{};
+  DiskSettings disk{};
 };
+
+// Whether its persistent names go into the daemon's state folder, if it has no disk of its own.
+inline bool can_have_default_disk(const PoolSettings& settings) {
+  return settings.pool.name == "default" && settings.pool.memory == Memory::shm && settings.backing == Backing::memfd;
+}
 
 struct Config {
   std::string socket;              // An absolute path, or empty if unset.

@@ -36,6 +36,7 @@ void require_reloadable(const Config& running, const Config& next) {
     const PoolSettings* now = find_pool(next, old.pool.name);
     if (now == nullptr) refuse("pool ", quote(old.pool.name), " cannot be removed");
     if (memory_of(*now) != memory_of(old)) refuse("the memory of pool ", quote(old.pool.name), " cannot change");
+    if (now->disk.folder != old.disk.folder) refuse("the disk of pool ", quote(old.pool.name), " cannot change");
   }
   for (const PoolSettings& now : next.pools) {
     if (find_pool(running, now.pool.name) == nullptr) refuse("pool ", quote(now.pool.name), " cannot be added");

@@ -77,6 +77,10 @@ void Connection::serve(bool may_receive) {
   }
 }
 
+void Connection::resume() {
+  if (std::exchange(paused_, false)) serve(false);
+}
+
 void Connection::refuse(const Error& error) {
   posted_.reset();
   log::warning("closing the connection of pid ", peer.pid, ": ", error.what());
@@ -299,7 +303,7 @@ void Connection::end() {
 }
 
 bool Connection::congested() const {
-  return !shut_down_ && (queued_bytes_ > kCongestedBytes || queued_descriptors_ > kCongestedDescriptors);
+  return !shut_down_ && (paused_ || queued_bytes_ > kCongestedBytes || queued_descriptors_ > kCongestedDescriptors);
 }
 
 void forget_read_descriptors(Account& account) {

@@ -51,6 +51,9 @@ class Connection {
   [[nodiscard]] bool within_descriptor_limit();
   [[nodiscard]] bool takes_descriptors();
   void forget_read_descriptors();
+  // In between it takes no request from its socket.
+  void pause() { paused_ = true; }
+  void resume();
   // Says why, if it still can, and ends.
   void refuse(const Error& error);
   // Handles the requests that have already arrived, without answering them, and ends.
@@ -105,6 +108,7 @@ class Connection {
   Charge charged_bytes_{account_.bytes};
   Charge charged_descriptors_{account_.descriptors};
   bool awaits_reader_ = false;
+  bool paused_ = false;
   // Nobody reads its replies. Its requests are still handled, because a Fork may be among them.
   bool shut_down_ = false;
   bool ended_ = false;

@@ -29,7 +29,15 @@ void ConnectionTable::bind(Connection& connection, broker::ClientId client, shar
   by_client_[client] = &connection;
   connection.use_mailbox(mailbox, mailboxes_);
   const broker::State& state = broker_.state();
-  for (const broker::Hold& hold : state.clients.at(client).holds) {
+  const std::vector<broker::Hold>& holds = state.clients.at(client).holds;
+  if (holds.size() > broker::kHoldsAtOnce || state.forks.contains(client)) {
+    // That is quicker to find, and only makes it hear of a few retirements for nothing.
+    for (const auto& [id, segment] : state.segments) {
+      if (broker_.may_read(client, segment.pool)) connection.attachments.assume_mapped(id);
+    }
+    return;
+  }
+  for (const broker::Hold& hold : holds) {
     if (hold.live()) connection.attachments.assume_mapped(state.buffers.at(hold.part.buffer).place.segment);
   }
 }

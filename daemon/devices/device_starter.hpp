@@ -1,7 +1,7 @@
 #pragma once
 
 #include "daemon/commit/committer.hpp"
-#include "daemon/memory/driver_thread.hpp"
+#include "daemon/common/job_thread.hpp"
 
 namespace tensord::daemon {
 
@@ -15,7 +15,7 @@ class DeviceStarter {
   struct Parts {
     const Config& config;  // The one in force.
     const Supervisor& supervisor;
-    DriverThread& driver;
+    JobThread& driver;
     std::vector<Pool>& pools;
     broker::Broker& broker;
     ConnectionTable& connections;

@@ -8,6 +8,7 @@ namespace {
 // About how much of the daemon's memory, outside the segments, a record takes.
 std::uint64_t growth(const broker::Record& record) {
   if (const auto* set = std::get_if<broker::NameSet>(&record)) return stored_size(set->entry.value, set->name.size());
+  if (const auto* set = std::get_if<broker::CopySet>(&record)) return stored_size(set->entry, set->name.size());
   if (const auto* added = std::get_if<broker::TicketAdded>(&record)) return stored_size(added->entry.value, 0);
   if (const auto* set = std::get_if<broker::GradientSet>(&record)) return stored_size(set->value, 0);
   return std::holds_alternative<broker::BufferAdded>(record) ? 3 * sizeof(shared::ControlCell) : 0;

@@ -26,6 +26,10 @@ struct SegmentStore::Job {
   broker::SegmentId id = 0;
   blame::Suspect suspect;
   Entry entry;
+  bool is_range = false;
+  // What is to be committed.
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
   Done done;
   Nanos since = monotonic_now();
   std::atomic<std::uint64_t> next_offset = 0;
@@ -44,25 +48,44 @@ struct SegmentStore::Job {
   }
 };
 
-SegmentStore::SegmentStore(EventLoop& loop, unsigned workers, DriverThread& driver)
+SegmentStore::SegmentStore(EventLoop& loop, unsigned workers, JobThread& driver)
     : loop_(loop),
       workers_(workers),
       driver_(driver),
       margin_(std::clamp(system_.limit() / 16, 4 * kMiB, 256 * kMiB)) {}
 
-void SegmentStore::add(broker::SegmentId id, broker::PoolId pool, const std::shared_ptr<memory::Provider>& provider,
-                       std::uint64_t size, Done done) {
-  assert(!has(id));
+std::shared_ptr<SegmentStore::Job> SegmentStore::new_job(broker::SegmentId id, broker::PoolId pool,
+                                                         std::uint64_t offset, std::uint64_t size, Done done) {
   auto job = std::make_shared<Job>();
   job->id = id;
   job->suspect = {blame::Suspect::Kind::segment, pool, size};
-  job->entry.size = size;
+  job->begin = offset;
+  job->end = offset + size;
+  job->next_offset = round_down(offset, chunk_size());
   job->done = std::move(done);
-  if (blame::refuses(job->suspect))
-    return loop_.post([job] { job->done(blame::refusal(cat("making a segment of ", format_bytes(job->entry.size)))); });
+  if (!blame::refuses(job->suspect)) return job;
+  loop_.post([job, size] { job->done(blame::refusal(cat("making a segment of ", format_bytes(size)))); });
+  return nullptr;
+}
+
+void SegmentStore::add(const broker::SegmentAdded& added, const std::shared_ptr<memory::Provider>& provider,
+                       Done done) {
+  assert(!has(added.segment));
+  const auto job = new_job(added.segment, added.pool, 0, added.sparse ? 0 : added.size, std::move(done));
+  if (!job) return;
+  job->entry.size = added.size;
   if (provider->traits().through_driver) return create_on_device(job, provider);
   // The broker has already counted retired memory as room.
-  after_retirements([this, job, provider] { loop_.work([this, job, provider] { create(job, *provider); }); });
+  after_retirements([this, job, provider] { loop_.work([this, job, provider] { start(job, provider.get()); }); });
+}
+
+void SegmentStore::commit(const broker::RangeAdded& added, broker::PoolId pool, Done done) {
+  const auto job = new_job(added.segment, pool, added.offset, added.size, std::move(done));
+  if (!job) return;
+  job->is_range = true;
+  job->entry = segments_.at(added.segment);
+  // Besides, the range itself may still be being punched.
+  after_retirements([this, job] { loop_.work([this, job] { start(job, nullptr); }); });
 }
 
 // Such a segment comes committed, and the driver's thread has freed what was retired before it.
@@ -76,13 +99,14 @@ void SegmentStore::create_on_device(const std::shared_ptr<Job>& job,
   });
 }
 
-void SegmentStore::create(const std::shared_ptr<Job>& job, memory::Provider& provider) {
+void SegmentStore::start(const std::shared_ptr<Job>& job, memory::Provider* provider) {
+  const std::uint64_t size = job->end - job->begin;
   job->attempt([&] {
-    if (job->entry.size > chunk_size()) require_headroom(job->entry.size);
-    job->entry.segment = provider.create(job->id, job->entry.size);
+    if (size > chunk_size()) require_headroom(size);
+    if (provider != nullptr) job->entry.segment = provider->create(job->id, job->entry.size);
   });
   const auto count =
-      static_cast<unsigned>(std::min<std::uint64_t>(workers_, round_up(job->entry.size, chunk_size()) / chunk_size()));
+      static_cast<unsigned>(std::clamp<std::uint64_t>(round_up(size, chunk_size()) / chunk_size(), 1, workers_));
   job->workers = count;
   for (unsigned worker = 1; worker < count; ++worker) {
     loop_.work([this, job, last = worker + 1 >= usable_cores()] { commit_next_chunk(job, last); });
@@ -93,35 +117,37 @@ void SegmentStore::create(const std::shared_ptr<Job>& job, memory::Provider& pro
 void SegmentStore::commit_next_chunk(const std::shared_ptr<Job>& job, bool takes_last_core) {
   const auto again = [this, job, takes_last_core] { commit_next_chunk(job, takes_last_core); };
   const Nanos request = last_request_.load(std::memory_order_relaxed);
-  if (takes_last_core && request > job->since && monotonic_now() - request < kQuiet &&
-      job->next_offset < job->entry.size && !job->failed) {
+  if (takes_last_core && request > job->since && monotonic_now() - request < kQuiet && job->next_offset < job->end &&
+      !job->failed) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return loop_.work(again);
   }
 
   const std::uint64_t offset = job->next_offset.fetch_add(chunk_size());
-  if (job->failed || offset >= job->entry.size) {
+  if (job->failed || offset >= job->end) {
     if (--job->workers == 0) finish(job);
     return;
   }
   job->attempt([&] {
     // Others may take memory while a large segment is being committed.
-    const std::uint64_t size = std::min(chunk_size(), job->entry.size - offset);
+    const std::uint64_t begin = std::max(offset, job->begin);
+    const std::uint64_t size = std::min(offset + chunk_size(), job->end) - begin;
     const AtExit committed([&] { bytes_being_committed_ -= size; });
     require_headroom(bytes_being_committed_ += size);
-    job->entry.segment->commit(offset, size);
+    job->entry.segment->commit(begin, size);
   });
-  if (job->next_offset >= job->entry.size) return again();
+  if (job->next_offset >= job->end) return again();
   loop_.work(again);
 }
 
 void SegmentStore::finish(const std::shared_ptr<Job>& job) {
-  if (job->failed && job->entry.segment) std::exchange(job->entry.segment, {})->discard(0, job->entry.size);
+  if (job->failed && job->entry.segment && !job->is_range)
+    std::exchange(job->entry.segment, {})->discard(0, job->entry.size);
   loop_.post([this, job] { deliver(*job); });
 }
 
 void SegmentStore::deliver(Job& job) {
-  if (!job.failed) segments_[job.id] = std::move(job.entry);
+  if (!job.failed && !job.is_range) segments_[job.id] = std::move(job.entry);
   job.done(job.failure);
 }
 
@@ -154,10 +180,10 @@ std::string SegmentStore::memory_shortage() const {
   }
 }
 
-const memory::Segment& SegmentStore::segment(broker::SegmentId id) const {
+std::shared_ptr<const memory::Segment> SegmentStore::share(broker::SegmentId id) const {
   const auto found = segments_.find(id);
   if (found == segments_.end()) fail(Code::unavailable, "segment ", id, " was lost in a restart");
-  return *found->second.segment;
+  return found->second.segment;
 }
 
 void SegmentStore::spare(broker::SegmentId id) {
@@ -175,11 +201,26 @@ std::uint64_t SegmentStore::retire(broker::SegmentId id) {
     });
     return size;
   }
-  const std::uint64_t number = ++retirements_;
-  unfinished_retirements_.insert(number);
-  loop_.work([this, number, entry = std::move(node.mapped())]() mutable {
+  free_on_worker([entry = std::move(node.mapped())]() mutable {
     if (!entry.spared) entry.segment->discard(0, entry.size);
     entry.segment.reset();
+  });
+  return size;
+}
+
+void SegmentStore::punch(broker::SegmentId id, std::vector<broker::Range> ranges) {
+  const auto found = segments_.find(id);
+  if (found == segments_.end() || ranges.empty()) return;
+  free_on_worker([segment = found->second.segment, ranges = std::move(ranges)] {
+    for (const broker::Range& range : ranges) segment->discard(range.place.offset, range.size);
+  });
+}
+
+void SegmentStore::free_on_worker(Task work) {
+  const std::uint64_t number = ++retirements_;
+  unfinished_retirements_.insert(number);
+  loop_.work([this, number, work = std::move(work)] {
+    work();
     loop_.post([this, number] {
       unfinished_retirements_.erase(number);
       auto& tasks = tasks_by_last_retirement_;
@@ -189,7 +230,6 @@ std::uint64_t SegmentStore::retire(broker::SegmentId id) {
       }
     });
   });
-  return size;
 }
 
 void SegmentStore::after_retirements(Task task) {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <set>
 
-#include "broker/state/records.hpp"
-#include "daemon/memory/driver_thread.hpp"
+#include "broker/state/sparse_space.hpp"
+#include "daemon/common/job_thread.hpp"
 #include "memory/provider.hpp"
 #include "memory/system_memory.hpp"
 
@@ -19,10 +19,13 @@ class SegmentStore {
   // Called on the loop, with nothing if the segment is ready.
   using Done = std::function<void(std::optional<wire::Failure>)>;
 
-  SegmentStore(EventLoop& loop, unsigned workers, DriverThread& driver);
+  SegmentStore(EventLoop& loop, unsigned workers, JobThread& driver);
 
-  void add(broker::SegmentId id, broker::PoolId pool, const std::shared_ptr<memory::Provider>& provider,
-           std::uint64_t size, Done done);
+  void add(const broker::SegmentAdded& added, const std::shared_ptr<memory::Provider>& provider, Done done);
+  // After a failure, some of it may be committed.
+  void commit(const broker::RangeAdded& added, broker::PoolId pool, Done done);
+  // Gives these ranges of a sparse segment back. That counts as a retirement.
+  void punch(broker::SegmentId id, std::vector<broker::Range> ranges);
   // One that the daemon before had committed.
   void adopt(broker::SegmentId id, memory::Provider& provider, Fd file, std::uint64_t size) {
     segments_[id] = {provider.adopt(std::move(file)), size, provider.traits().through_driver};
@@ -33,7 +36,8 @@ class SegmentStore {
   std::uint64_t retire(broker::SegmentId id);
   // Runs the task once all host memory that has been retired so far is back with the system, which may be at once.
   void after_retirements(Task task);
-  // The same for the memory of devices.
+  [[nodiscard]] bool is_retiring() const { return !unfinished_retirements_.empty(); }
+  // As after_retirements(), for the memory of devices.
   void after_retirements_on_devices(Task task) {
     driver_.run([task = std::move(task)] { return task; });
   }
@@ -43,7 +47,9 @@ class SegmentStore {
 
   [[nodiscard]] bool has(broker::SegmentId id) const { return segments_.contains(id); }
   // Throws if it was lost in a restart.
-  [[nodiscard]] const memory::Segment& segment(broker::SegmentId id) const;
+  [[nodiscard]] const memory::Segment& segment(broker::SegmentId id) const { return *share(id); }
+  // The same, for use on another thread.
+  [[nodiscard]] std::shared_ptr<const memory::Segment> share(broker::SegmentId id) const;
   // How much more host memory it would commit now, if it can tell.
   [[nodiscard]] std::optional<std::uint64_t> headroom() const;
   // Why the daemon should not grow, or nothing.
@@ -58,16 +64,20 @@ class SegmentStore {
   };
   struct Job;
 
-  void create(const std::shared_ptr<Job>& job, memory::Provider& provider);
+  // Null if it is refused.
+  std::shared_ptr<Job> new_job(broker::SegmentId id, broker::PoolId pool, std::uint64_t offset, std::uint64_t size,
+                               Done done);
+  void start(const std::shared_ptr<Job>& job, memory::Provider* provider);
   void create_on_device(const std::shared_ptr<Job>& job, const std::shared_ptr<memory::Provider>& provider);
   void commit_next_chunk(const std::shared_ptr<Job>& job, bool takes_last_core);
   void finish(const std::shared_ptr<Job>& job);
   void deliver(Job& job);
+  void free_on_worker(Task work);
   void require_headroom(std::uint64_t bytes) const;
 
   EventLoop& loop_;
   unsigned workers_;
-  DriverThread& driver_;
+  JobThread& driver_;
   memory::SystemMemory system_;
   // What is left alone for the daemon's own tables and for whoever shares its cgroup.
   std::uint64_t margin_;

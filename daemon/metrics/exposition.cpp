@@ -44,6 +44,7 @@ class Exposition {
 void add_totals(Exposition& out, const MetricsSnapshot& snapshot) {
   out.single("clients", "Clients, with the one that asks.", snapshot.clients);
   out.single("names", "Names in all pools.", snapshot.names);
+  out.single("names_only_on_disk", "Those of them that are not in memory.", snapshot.names_only_on_disk);
   out.single("tickets", "Tickets that can still be claimed.", snapshot.tickets);
   out.single("waiting_calls", "Calls that wait for a name, for room or for other holders.", snapshot.waiting);
   out.single("requests_total", "Requests served.", snapshot.requests);
@@ -70,7 +71,7 @@ void add_pools(Exposition& out, const std::vector<MetricsSnapshot::Pool>& pools)
   add("pool_buffers", "Buffers held by someone.", &Record::buffers);
   add("pool_hits_total", "Allocations served without new system memory.", &Record::hits);
   add("pool_misses_total", "Allocations that took new system memory.", &Record::misses);
-  out.family("pool_evictions_total", "Evictable names removed to make room.");
+  out.family("pool_evictions_total", "Names taken out of memory to make room.");
   for (const MetricsSnapshot::Pool& pool : pools) out.sample(labels(pool), pool.evictions);
   out.family("pool_quota_bytes", "The most that one user may be charged.");
   for (const MetricsSnapshot::Pool& pool : pools) {
@@ -79,6 +80,33 @@ void add_pools(Exposition& out, const std::vector<MetricsSnapshot::Pool>& pools)
   out.family("pool_charged_bytes", "What counts against a user's quota.");
   for (const MetricsSnapshot::Pool& pool : pools) {
     for (const auto& [uid, bytes] : pool.charged) out.sample(cat(labels(pool), ",", label("uid", cat(uid))), bytes);
+  }
+}
+
+void add_disks(Exposition& out, const std::vector<MetricsSnapshot::Pool>& pools) {
+  using Disk = MetricsSnapshot::Disk;
+  const auto add = [&](std::string_view name, std::string_view help, auto Disk::*field) {
+    out.family(name, help);
+    for (const MetricsSnapshot::Pool& pool : pools) {
+      const std::optional<std::uint64_t> value =
+          pool.disk ? std::optional<std::uint64_t>(*pool.disk.*field) : std::nullopt;
+      if (value) out.sample(label("pool", pool.record.name), *value);
+    }
+  };
+  add("disk_up", "1 if the pool's disk is open and answers.", &Disk::works);
+  add("disk_capacity_bytes", "The most that the pool keeps on its disk.", &Disk::capacity);
+  add("disk_used_bytes", "What it keeps there.", &Disk::bytes);
+  add("disk_names", "Names with a copy on the disk, in memory too or not.", &Disk::names);
+  add("disk_persistent_names", "Those of them that persist.", &Disk::persistent_names);
+  add("disk_writes_total", "Values written to the disk.", &Disk::writes);
+  add("disk_reads_total", "Values brought back into memory.", &Disk::reads);
+  add("disk_drops_total", "Copies dropped for room, for damage or at the end of their ttl.", &Disk::drops);
+  add("disk_quota_bytes", "The most that one user may keep on the disk.", &Disk::quota);
+  out.family("disk_charged_bytes", "What counts against a user's disk_quota.");
+  for (const MetricsSnapshot::Pool& pool : pools) {
+    if (!pool.disk) continue;
+    for (const auto& [uid, bytes] : pool.disk->charged)
+      out.sample(cat(label("pool", pool.record.name), ",", label("uid", cat(uid))), bytes);
   }
 }
 
@@ -150,6 +178,7 @@ std::string render_metrics(const MetricsSnapshot& snapshot, const DaemonMetrics&
   }
   add_totals(out, snapshot);
   add_pools(out, snapshot.pools);
+  add_disks(out, snapshot.pools);
   add_users(out, snapshot.users, daemon.users);
   add_channels(out, snapshot.channels);
   return out.take();

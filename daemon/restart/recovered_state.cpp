@@ -69,7 +69,10 @@ RecoveredState recover_state(const Config& config, const std::string& identity, 
     if (std::optional<journal::Contents> contents = read(*found.journal)) {
       found.restarted = true;
       found.state = std::move(contents->state);
-      if (!found.state.clients.empty() || !found.state.segments.empty()) before = std::move(contents->pools);
+      const broker::State& state = found.state;
+      if (!state.clients.empty() || !state.segments.empty() || !state.disks.copies.empty() ||
+          !state.disks.changes.empty())
+        before = std::move(contents->pools);
     }
   }
 

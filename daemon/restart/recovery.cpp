@@ -24,7 +24,7 @@ void Recovery::run(broker::State state, const std::string& identity, bool restar
   parts_.clients.catch_up_with_all();
   if (restarted) {
     const broker::State& recovered = parts_.broker.state();
-    log::info("took over ", recovered.names.size(), " names, ", recovered.tickets.size(), " tickets and ",
+    log::info("took over ", recovered.name_count(), " names, ", recovered.tickets.size(), " tickets and ",
               recovered.clients.size(), " clients");
   }
 }
@@ -36,6 +36,9 @@ void Recovery::recover_segments(const broker::State& state, const std::string& i
     if (Fd file = parts_.supervisor.take(Kept::segment, id)) {
       parts_.segments.adopt(id, *parts_.pools[segment.pool].provider(), std::move(file), segment.size);
       posix_names.insert(parts_.segments.segment(id).shm_name());
+      // The daemon before may have died before it had punched them.
+      if (!segment.may_be_locked_whole())
+        parts_.segments.punch(id, state.pools[segment.pool].sparse.holes.in_segment(id));
     } else {
       found_.lost.insert(id);
     }

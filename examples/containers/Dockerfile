@@ -11,7 +11,7 @@ RUN python3 -m venv /opt/tensord && /opt/tensord/bin/pip install --no-cache-dir 
 
 FROM debian:12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \
-      python3 libprotobuf-lite32 libspdlog1.10 libtomlplusplus3 \
+      python3 libprotobuf-lite32 libspdlog1.10 libsqlite3-0 libtomlplusplus3 \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 7400 -g 7400 /run/tensord
 COPY --from=build /opt/tensord /opt/tensord

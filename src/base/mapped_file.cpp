@@ -81,6 +81,14 @@ MappedFile::MappedFile(int fd, std::uint64_t offset, std::uint64_t size, Access 
   size_ = size;
 }
 
+void MappedFile::resize(std::uint64_t size) {
+  size = round_up(size, page_size());
+  void* moved = ::mremap(data_, size_, size, MREMAP_MAYMOVE);
+  if (moved == MAP_FAILED) fail_errno("cannot map ", format_bytes(size));
+  data_ = static_cast<std::byte*>(moved);
+  size_ = size;
+}
+
 MappedFile::~MappedFile() {
   if (data_ != nullptr) ::munmap(data_, size_);
 }

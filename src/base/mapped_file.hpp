@@ -36,6 +36,9 @@ class MappedFile {
   }
   ~MappedFile();
 
+  // It may move, and keeps the pages that it has mapped.
+  void resize(std::uint64_t size);
+
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::uint64_t size() const { return size_; }
 

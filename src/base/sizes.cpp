@@ -11,7 +11,7 @@
 
 namespace tensord {
 
-std::uint64_t page_size() { return static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE)); }
+std::uint64_t page_size() { return static_cast<std::uint64_t>(::getpagesize()); }
 
 std::uint64_t huge_page_size() {
   // A static with an initializer has a lock, which a fork could leave taken.

@@ -20,6 +20,13 @@ void Broker::finish_event() {
   allowances_.review();
 }
 
+template <class Step>
+void Broker::event(Nanos now, const Step& step) {
+  begin_event(now);
+  step();
+  finish_event();
+}
+
 void Broker::recover(State state, const RecoveredResources& resources, Nanos now) {
   context_.set_now(now);
   recovery_.restore(std::move(state), resources);
@@ -39,16 +46,22 @@ void Broker::admit_connection(const Peer& peer, std::uint64_t of_user, std::uint
   arrivals_.admit_connection(peer, of_user, in_all);
 }
 
-ClientId Broker::add_client(const Peer& peer, const std::string& secret, shared::Ledger ledger, Nanos now) {
+ClientId Broker::add_client(const Peer& peer, const std::string& secret, shared::Ledger ledger, Nanos now,
+                            bool knows_sparse) {
   begin_event(now);
-  return arrivals_.add(peer, secret, ledger);
+  return arrivals_.add(peer, secret, ledger, knows_sparse);
 }
 
 ClientId Broker::fork_client(ClientId parent, const wire::Fork& fork, shared::Ledger ledger, Nanos now) {
   begin_event(now);
+  inheritance_.finish_with(parent);
   const ClientId child = arrivals_.fork(parent, fork, ledger);
   finish_event();
   return child;
+}
+
+void Broker::continue_fork(ClientId child, Nanos now) {
+  event(now, [&] { inheritance_.step(child); });
 }
 
 ClientId Broker::resume_client(const Peer& peer, const std::string& secret, Nanos now) {
@@ -56,8 +69,17 @@ ClientId Broker::resume_client(const Peer& peer, const std::string& secret, Nano
   return arrivals_.resume(peer, secret);
 }
 
+bool Broker::end_some_holds(ClientId client, Nanos now) {
+  begin_event(now);
+  inheritance_.finish_with(client);
+  const bool has_more = departures_.end_some_holds(client);
+  finish_event();
+  return has_more;
+}
+
 void Broker::remove_client(ClientId client, Nanos now) {
   begin_event(now);
+  inheritance_.finish_with(client);
   departures_.remove(client);
   finish_event();
 }
@@ -65,6 +87,9 @@ void Broker::remove_client(ClientId client, Nanos now) {
 void Broker::handle(ClientId client, wire::Request request, Nanos now) {
   begin_event(now);
   ++context_.counters().requests;
+  // An empty Release only has the server read the lifeline, and is what follows a Fork.
+  if (const auto* release = std::get_if<wire::Release>(&request.call); release == nullptr || !release->holds.empty())
+    inheritance_.finish_with(client);
   once_only_.acknowledge(client, request.received);
   // Those who waited for what it has released come before this request.
   holds_.collect_releases(client);
@@ -80,20 +105,52 @@ void Broker::handle_release_signal(ClientId client, Nanos now) {
   finish_event();
 }
 
-void Broker::segment_committed(SegmentId segment, Nanos now) {
+void Broker::segment_committed(SegmentId segment, Nanos now, RangeId range) {
   begin_event(now);
   const PoolId pool = context_.segment(segment).pool;
-  segments_.committed(segment);
+  segments_.committed(segment, range);
   // The call that asked for it goes first. If that has gone meanwhile, the segment is there for the others.
   finish_event();
   context_.waits().wake({Topic::Kind::room, pool});
   finish_event();
 }
 
-void Broker::segment_failed(SegmentId segment, const wire::Failure& failure, Nanos now) {
-  begin_event(now);
-  segments_.failed(segment, failure);
-  finish_event();
+void Broker::segment_failed(SegmentId segment, const wire::Failure& failure, Nanos now, RangeId range) {
+  event(now, [&] { segments_.failed(segment, range, failure); });
+}
+
+void Broker::set_disk_status(PoolId pool, DiskStatus status, Nanos now) {
+  event(now, [&] { disks_.set_status(pool, std::move(status)); });
+}
+
+void Broker::forget_disk(PoolId pool, Nanos now) {
+  event(now, [&] { catalogues_.forget(pool); });
+}
+
+void Broker::add_copies(PoolId pool, std::vector<CopySet> copies, Nanos now) {
+  event(now, [&] {
+    catalogues_.add(pool, std::move(copies));
+    names_.expire();
+  });
+}
+
+void Broker::catalogue_read(PoolId pool, std::uint64_t visit, DiskStatus status, Nanos now) {
+  event(now, [&] {
+    catalogues_.finish(pool, visit);
+    disks_.set_status(pool, std::move(status));
+  });
+}
+
+void Broker::change_ended(ChangeId change, const std::optional<wire::Failure>& failure, Nanos now) {
+  event(now, [&] {
+    change_outcomes_.end(change, failure);
+    // Its names may have run out while they were being written.
+    names_.expire();
+  });
+}
+
+void Broker::read_ended(std::uint64_t revision, const std::optional<wire::Failure>& failure, bool damaged, Nanos now) {
+  event(now, [&] { fetches_.finish(revision, failure, damaged); });
 }
 
 void Broker::advance(Nanos now) {
@@ -129,7 +186,7 @@ MetricsSnapshot Broker::metrics(const Peer& asker, Nanos now) {
 Nanos Broker::next_deadline() const {
   const auto first = [](const auto& expiries) { return expiries.empty() ? kNever : expiries.begin()->first; };
   return std::min({context_.waits().next_deadline(), first(state().ticket_expiries), first(state().name_expiries),
-                   segments_.next_aging()});
+                   first(state().disks.expiries), segments_.next_aging()});
 }
 
 wire::Welcome Broker::welcome(ClientId client) const { return arrivals_.welcome(client); }

@@ -10,11 +10,24 @@ namespace tensord::broker {
 
 // What the broker has to say for metrics, as far as one user may see it.
 struct MetricsSnapshot {
+  struct Disk {
+    bool works = false;
+    std::uint64_t capacity = 0;
+    std::optional<std::uint64_t> quota;
+    std::uint64_t bytes = 0;
+    std::uint64_t names = 0;
+    std::uint64_t persistent_names = 0;
+    std::uint64_t writes = 0;
+    std::uint64_t reads = 0;
+    std::uint64_t drops = 0;
+    std::map<Uid, std::uint64_t> charged;
+  };
   struct Pool {
     wire::PoolRecord record;
     std::optional<std::uint64_t> quota;
     std::uint64_t evictions = 0;
     std::map<Uid, std::uint64_t> charged;
+    std::optional<Disk> disk;
   };
   struct User {
     Uid uid = 0;
@@ -28,6 +41,7 @@ struct MetricsSnapshot {
 
   std::uint64_t clients = 0;
   std::uint64_t names = 0;
+  std::uint64_t names_only_on_disk = 0;
   std::uint64_t tickets = 0;
   std::uint64_t waiting = 0;
   std::uint64_t requests = 0;

@@ -18,6 +18,10 @@ struct Output {
   std::vector<Answer> answers;
   // The ends whose links have changed. Wake them before a link that they may sleep on is removed.
   std::vector<EndId> wakes;
+  // The copies, each by its pool and revision, that are to be read into the buffers of their fetches.
+  std::vector<std::pair<PoolId, std::uint64_t>> reads;
+  // A call needs these pools' disks. Open one that is closed, and try the drops again that have failed.
+  std::vector<PoolId> disks_to_retry;
 };
 
 }  // namespace tensord::broker

@@ -8,7 +8,6 @@
 
 #include "base/fail.hpp"
 #include "base/sizes.hpp"
-#include "broker/state/snapshot.hpp"
 #include "shared/ledger.hpp"
 
 namespace tensord::journal {
@@ -32,8 +31,9 @@ struct EntryHeader {
 
 // A journal may be this much more than twice its snapshot.
 constexpr std::uint64_t kSlack = 256 * kKiB;
-// A file that is not in use keeps this much, so that a small journal takes no page faults.
-constexpr std::uint64_t kKeptBytes = 2 * kSlack;
+// What one step copies, and what it gives back of the file that is not in use.
+constexpr std::uint64_t kCopiedAtOnce = kMiB;
+constexpr std::uint64_t kFreedAtOnce = 4 * kMiB;
 constexpr std::uint64_t kSnapshotEntryBytes = 64 * kKiB;
 
 Header& header_of(const MappedFile& file) { return *reinterpret_cast<Header*>(file.data()); }
@@ -75,6 +75,7 @@ std::uint64_t weight_of(const broker::State& state) {
 
 void Journal::File::resize(std::uint64_t size) {
   if (::ftruncate(fd.get(), static_cast<off_t>(size)) != 0) fail_errno("cannot resize the journal");
+  if (mapping.size() != 0) return mapping.resize(size);
   mapping = MappedFile(fd.get(), 0, size, MappedFile::Access::write);
 }
 
@@ -145,40 +146,75 @@ void Journal::append(std::span<const broker::Record> records, const broker::Stat
         std::min(1.0, static_cast<double>(weight_of(state)) / static_cast<double>(snapshot_weight_));
     return static_cast<double>(new_end - kSlack) > 2 * shrunk_to * static_cast<double>(snapshot_size_);
   };
+  const bool is_due = !compaction_ && new_end > kSlack && outgrown();
   // A snapshot has the event in it.
-  if (bytes > UINT32_MAX || (new_end > kSlack && outgrown())) return compact(state);
+  if (bytes > UINT32_MAX || (is_due && weight_of(state) <= kCopiedAtOnce)) return compact(state);
   files_.at(current_).add_entry(entry_.view());
   if (bytes > kKeptBytes) entry_ = {};
+  if (is_due) begin_compaction(state);
+  if ((appended_since_step_ += bytes) > kCopiedAtOnce / 4) step();
 }
 
-void Journal::compact(const broker::State& state) {
-  File& old = files_.at(current_);
+void Journal::step() {
+  appended_since_step_ = 0;
+  File& unused = files_.at(1 - current_);
+  if (compaction_)
+    return compaction_->snapshot ? write_some_of_snapshot(*compaction_) : copy_some_entries(*compaction_);
+  if (unused.mapping.size() <= kKeptBytes) return;
+  // What lies beyond its end has no pages, and so costs nothing.
+  unused.end = std::min(unused.end != 0 ? unused.end : UINT64_MAX, unused.mapping.size());
+  unused.end = std::max(unused.end, kKeptBytes + kFreedAtOnce) - kFreedAtOnce;
+  unused.resize(round_up(unused.end, page_size()));
+}
+
+void Journal::begin_compaction(const broker::State& state) {
   File& next = files_.at(1 - current_);
-  if (size_of(next.fd) != kKeptBytes) next.resize(kKeptBytes);
+  if (next.mapping.size() < kKeptBytes || size_of(next.fd) != next.mapping.size()) next.resize(kKeptBytes);
   Header& begun = header_of(next.mapping);
   begun.generation = 0;
   begun.magic = kMagic;
   begun.format = kFormat;
   next.end = sizeof(Header);
+  entry_.clear();
+  encode(pools_.value(), entry_);  // NOLINT(bugprone-unchecked-optional-access)
+  next.add_entry(entry_.view());
+  compaction_ = {.snapshot = broker::Snapshot::begin(state), .next_entry = current().end, .weight = weight_of(state)};
+}
 
+void Journal::write_some_of_snapshot(Compaction& compaction) {
+  File& next = files_.at(1 - current_);
   const auto end_entry = [&] {
-    next.add_entry(entry_.view());
+    if (!entry_.view().empty()) next.add_entry(entry_.view());
     entry_.clear();
   };
   entry_.clear();
-  encode(pools_.value(), entry_);  // NOLINT(bugprone-unchecked-optional-access)
-  end_entry();
-  broker::snapshot(state, [&](const broker::Record& record) {
+  const bool is_last = compaction.snapshot->emit_some([&](const broker::Record& record) {
     encode(record, entry_);
     if (entry_.view().size() >= kSnapshotEntryBytes) end_entry();
   });
   end_entry();
+  compaction.size = next.end;
+  if (is_last) compaction.snapshot.reset();
+}
 
-  header_of(next.mapping).generation = generation_of(old.mapping) + 1;
+void Journal::copy_some_entries(Compaction& compaction) {
+  File& next = files_.at(1 - current_);
+  const std::string_view entries(reinterpret_cast<const char*>(current().mapping.data()), current().end);
+  const std::uint64_t limit = std::min(compaction.next_entry + kCopiedAtOnce, current().end);
+  while (compaction.next_entry < limit) next.add_entry(next_entry(entries, compaction.next_entry));
+  if (compaction.next_entry < current().end) return;
+
+  header_of(next.mapping).generation = generation_of(current().mapping) + 1;
   current_ = 1 - current_;
-  snapshot_size_ = next.end;
-  snapshot_weight_ = weight_of(state);
-  if (old.mapping.size() > kKeptBytes) old.resize(kKeptBytes);
+  snapshot_size_ = compaction.size;
+  snapshot_weight_ = compaction.weight;
+  compaction_.reset();
+}
+
+void Journal::compact(const broker::State& state) {
+  begin_compaction(state);
+  while (compaction_) step();
+  step();
 }
 
 }  // namespace tensord::journal

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/mapped_file.hpp"
-#include "broker/state/state.hpp"
+#include "broker/state/snapshot.hpp"
 #include "journal/encoding.hpp"
 
 // The journal: the broker's records, in memory that outlives the daemon. This header is its specification.
@@ -39,7 +39,7 @@
 // earlier formats and rewrites the journal in its own before it adds to it. It leaves a later format untouched.
 namespace tensord::journal {
 
-inline constexpr std::uint64_t kFormat = 1;
+inline constexpr std::uint64_t kFormat = 2;
 
 struct Contents {
   std::vector<PoolIdentity> pools;
@@ -56,8 +56,12 @@ class Journal {
 
   // Comes before append(), and again when the pools have changed. `state` is what has been read or appended so far.
   void begin(std::vector<PoolIdentity> pools, const broker::State& state);
-  // One event's records, which have led to `state`. Compacts when the journal has outgrown that.
+  // One event's records, which have led to `state`. Compacts when the journal has outgrown that: at once
+  // if it is small, and otherwise in steps. The state must then stay where it is until those are done.
   void append(std::span<const broker::Record> records, const broker::State& state);
+  // Each step takes a millisecond or two. append() takes one itself when they fall behind.
+  [[nodiscard]] bool has_steps() const { return compaction_ || other().mapping.size() > kKeptBytes; }
+  void step();
 
   [[nodiscard]] std::uint64_t size() const { return current().end; }
 
@@ -71,7 +75,22 @@ class Journal {
     void add_entry(std::string_view bytes);
   };
 
+  // The snapshot goes into the other file, and then the entries that have been appended since it began.
+  struct Compaction {
+    std::shared_ptr<broker::Snapshot> snapshot;  // Null once it is written.
+    std::uint64_t next_entry = 0;
+    std::uint64_t size = 0;
+    std::uint64_t weight = 0;
+  };
+
+  // A file that is not in use keeps this much, so that a small journal takes no page faults.
+  static constexpr std::uint64_t kKeptBytes = 512 * 1024;
+
   [[nodiscard]] const File& current() const { return files_.at(current_); }
+  [[nodiscard]] const File& other() const { return files_.at(1 - current_); }
+  void begin_compaction(const broker::State& state);
+  void write_some_of_snapshot(Compaction& compaction);
+  void copy_some_entries(Compaction& compaction);
   void compact(const broker::State& state);
 
   std::array<File, 2> files_;
@@ -79,6 +98,8 @@ class Journal {
   // Those of the current file, if it is in this format and can be added to.
   std::optional<std::vector<PoolIdentity>> pools_;
   Bytes entry_;
+  std::optional<Compaction> compaction_;
+  std::uint64_t appended_since_step_ = 0;
   // The size of the last snapshot, and a measure of the state that it was of.
   std::uint64_t snapshot_size_ = 0;
   std::uint64_t snapshot_weight_ = 1;

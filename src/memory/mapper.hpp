@@ -51,7 +51,8 @@ class Mapping {
 struct SegmentFacts {
   std::uint64_t size = 0;
   bool writable = false;
-  std::string_view device;  // The UUID that its pool names, if any.
+  std::string_view device;   // The UUID that its pool names, if any.
+  std::uint64_t offset = 0;  // Only a sparse segment is ever mapped in part. `size` is then that of the part.
 };
 
 // All that the client knows of a kind of memory. Each kind has one, which is a constant; mappers.hpp lists them.

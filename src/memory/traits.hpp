@@ -18,6 +18,8 @@ struct Traits {
   bool reusable_after_writer_death = true;
   // False where a retired segment's memory stays until every client has unmapped it.
   bool discardable = true;
+  // Whether a segment can be committed and given back a range at a time.
+  bool sparse = false;
   // Its segments are made and freed by a device's driver, which may be slow or hang.
   bool through_driver = false;
   // Someone else's memory: it goes back with its last holder and is never pooled.

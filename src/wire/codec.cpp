@@ -100,7 +100,9 @@ MESSAGE(Expire, id)
 MESSAGE(Allocate, pool, length, timeout, spares)
 MESSAGE(Grant, hold, buffer, pool, segment, offset, length, size, cell, writable, frozen, zeroed)
 MESSAGE(Grants, grants)
-MESSAGE(Attachment, segment, pool, size, writable, shm_name, keeps_memory)
+MESSAGE(Attachment, segment, pool, size, writable, shm_name, keeps_memory, sparse)
+MESSAGE(Pin, hold)
+MESSAGE(Pinned, offset, size)
 MESSAGE(Open, hold)
 MESSAGE(Opened, grant)
 MESSAGE(Import, pool, size, writable, watcher)
@@ -117,7 +119,8 @@ MESSAGE(Index, keys, key_lengths, parts, dtypes, ranks, offsets, flags, bases, s
 MESSAGE(Annotations, meta, path, real_path, fingerprint, revision)
 MESSAGE(Value, holds, content)
 MESSAGE(Found, grants, content, revision)
-MESSAGE(Put, name, value, writable, conditional, replace_up_to, ttl, evictable)
+MESSAGE(Put, name, value, writable, conditional, replace_up_to, ttl, evictable, persist)
+MESSAGE(Persist, name, revision)
 MESSAGE(Published, revision)
 MESSAGE(WritableElsewhere, parts)
 MESSAGE(Get, name, newer_than, timeout, writable, elect)
@@ -136,7 +139,8 @@ MESSAGE(Claim, ticket)
 MESSAGE(SetGradient, hold, base, value)
 MESSAGE(GetGradient, hold, base)
 MESSAGE(ListNames, prefix, after, exact)
-MESSAGE(NameRecord, name, pool, revision, bytes, writable, owner, age, content, ttl, evictable)
+MESSAGE(NameRecord, name, pool, revision, bytes, writable, owner, age, content, ttl, evictable, persistent,
+        only_on_disk)
 MESSAGE(Names, names, next)
 EMPTY_MESSAGE(ListPools)
 MESSAGE(PoolRecord, name, memory, capacity_bytes, reserved_bytes, used_bytes, buffers, pooled_bytes, padding_bytes,
@@ -170,11 +174,11 @@ MESSAGE(Channels, ends)
   hello, fork, cancel, allocate, release, open, put, get, resign, remove, share, claim, count_holders, reclaim,    \
       set_gradient, get_gradient, trim, list_names, list_pools, list_clients, get_status, join, leave, list_links, \
       open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics, expire, put_many,     \
-      get_many, contains_many, remove_many
+      get_many, contains_many, remove_many, pin, persist
 #define RESULTS                                                                                                     \
   failure, done, welcome, grant, opened, published, writable_elsewhere, found, elected, holders, trimmed, names,    \
       pools, clients, status, grants, joined, links, link_opened, inspected, channels, returns, metrics, revisions, \
-      found_many
+      found_many, pinned
 ENVELOPE(Request, call, CALLS, id, received, descriptors)
 ENVELOPE(Reply, result, RESULTS, id, attachments, retired)
 

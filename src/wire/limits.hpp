@@ -14,11 +14,13 @@ inline constexpr std::uint32_t kVersion = 1;
 
 // Hello.features
 inline constexpr std::string_view kBatches = "batches";
+inline constexpr std::string_view kDisks = "disks";
 inline constexpr std::string_view kExpire = "expire";
 inline constexpr std::string_view kForkWithLoans = "fork-with-loans";
 inline constexpr std::string_view kLatePools = "late-pools";
 inline constexpr std::string_view kRetirements = "retirements";
-inline constexpr std::array kFeatures{kBatches, kExpire, kForkWithLoans, kLatePools, kRetirements};
+inline constexpr std::string_view kSparse = "sparse";
+inline constexpr std::array kFeatures{kBatches, kDisks, kExpire, kForkWithLoans, kLatePools, kRetirements, kSparse};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;

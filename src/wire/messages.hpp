@@ -99,6 +99,7 @@ struct Attachment {
   bool writable = false;
   std::string shm_name;
   bool keeps_memory = false;
+  bool sparse = false;
   bool operator==(const Attachment&) const = default;
 };
 
@@ -110,6 +111,17 @@ struct Open {
 struct Opened {
   Grant grant;
   bool operator==(const Opened&) const = default;
+};
+
+struct Pin {
+  std::uint64_t hold = 0;
+  bool operator==(const Pin&) const = default;
+};
+
+struct Pinned {
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+  bool operator==(const Pinned&) const = default;
 };
 
 struct Inspected {
@@ -223,7 +235,14 @@ struct Put {
   std::uint64_t replace_up_to = 0;
   std::uint64_t ttl = 0;
   bool evictable = false;
+  bool persist = false;
   bool operator==(const Put&) const = default;
+};
+
+struct Persist {
+  std::string name;
+  std::uint64_t revision = 0;
+  bool operator==(const Persist&) const = default;
 };
 
 struct Published {
@@ -344,6 +363,8 @@ struct NameRecord {
   Content content;
   std::uint64_t ttl = 0;
   bool evictable = false;
+  bool persistent = false;
+  bool only_on_disk = false;
   bool operator==(const NameRecord&) const = default;
 };
 
@@ -430,10 +451,10 @@ using Call =
     std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share, Claim,
                  CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools, ListClients, GetStatus,
                  Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow, ListChannels, Import, AwaitReturns,
-                 GetMetrics, Expire, PutMany, GetMany, ContainsMany, RemoveMany>;
+                 GetMetrics, Expire, PutMany, GetMany, ContainsMany, RemoveMany, Pin, Persist>;
 using Result = std::variant<std::monostate, Failure, Done, Welcome, Grant, Opened, Published, WritableElsewhere, Found,
                             Elected, Holders, Trimmed, Names, Pools, Clients, Status, Grants, Joined, Links, LinkOpened,
-                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany>;
+                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany, Pinned>;
 
 struct Request {
   std::uint64_t id = 0;

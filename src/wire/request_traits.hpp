@@ -119,6 +119,8 @@ constexpr auto rows() {
       row<GetMany,        call,    cancellable, none,  unchanged, FoundMany>(),
       row<ContainsMany,   call,    repeatable,  none,  unchanged, Revisions>(),
       row<RemoveMany,     call,    once,        none,  unchanged, Revisions>(),
+      row<Pin,            call,    repeatable,  none,  unchanged, Pinned>(),
+      row<Persist,        call,    once,        none,  unchanged, Done>(),
   };
   // clang-format on
 }

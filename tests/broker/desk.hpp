@@ -23,11 +23,14 @@ class Desk : public Rig {
   // Empty while the request waits.
   wire::Result result(broker::RequestId request) {
     while (!broker.output().records.empty() || !broker.output().answers.empty()) {
+      longest_event = std::max(longest_event, broker.output().records.size());
       broker::Output output = std::exchange(broker.output(), {});
       for (broker::Answer& answer : output.answers) results_[answer.request] = std::move(answer.result);
       for (const broker::Record& record : output.records) {
         if (const auto* added = std::get_if<broker::SegmentAdded>(&record))
           broker.segment_committed(added->segment, now);
+        if (const auto* range = std::get_if<broker::RangeAdded>(&record))
+          broker.segment_committed(range->segment, now, range->range);
       }
     }
     return results_[request];
@@ -36,7 +39,10 @@ class Desk : public Rig {
   // Throws a refusal.
   template <class Result>
   Result ask(wire::Call message, ClientId client = 0) {
-    wire::Result answer = result(send(client != 0 ? client : alice, std::move(message)));
+    const broker::RequestId request = send(client != 0 ? client : alice, std::move(message));
+    // One with much work takes several turns.
+    for (int turn = 0; turn < 1000 && waits(request); ++turn) broker.advance(++now);
+    wire::Result answer = result(request);
     if (const auto* failure = std::get_if<wire::Failure>(&answer)) fail(Code(failure->code), failure->message);
     return std::get<Result>(std::move(answer));
   }
@@ -54,6 +60,7 @@ class Desk : public Rig {
   }
 
   const ClientId alice = add_client({.uid = 1001, .pid = 11, .command = "alice"});
+  std::size_t longest_event = 0;  // In records.
 
  private:
   broker::RequestId last_request_ = 0;

@@ -145,7 +145,7 @@ TEST(Eviction, ForTheLimitOnNamesTakesTheUsersOldestAndNoneForAPutThatFails) {
 }
 
 TEST(Eviction, ForTheDaemonsMemoryServesNamesAndTickets) {
-  const std::uint64_t each = broker::stored_size({{{}}}, 1);
+  const std::uint64_t each = broker::stored_size(broker::StoredValue{{{}}}, 1);
   broker::Settings settings = one_pool(8 * kMiB);
   settings.limits.stored_bytes = 3 * each;
   Cache cache(settings);

@@ -13,9 +13,9 @@ class Rig {
  public:
   explicit Rig(broker::Settings settings) : broker(with_tables(std::move(settings))) {}
 
-  broker::ClientId add_client(const broker::Peer& peer) {
+  broker::ClientId add_client(const broker::Peer& peer, bool knows_sparse = false) {
     MappedFile memory = MappedFile::zeros(shared::kLedgerBytes);
-    const broker::ClientId id = broker.add_client(peer, new_secret(), shared::Ledger(memory.data()), now);
+    const broker::ClientId id = broker.add_client(peer, new_secret(), shared::Ledger(memory.data()), now, knows_sparse);
     ledgers_[id] = std::move(memory);
     return id;
   }

@@ -16,7 +16,10 @@ inline Tensor numbered(const Client& client, std::int32_t number, std::int64_t e
 inline Bundle parcel(const Client& client, std::int32_t number) {
   std::vector<Bundle::Entry> entries;
   for (char key = 'a'; key <= 'z'; ++key) entries.emplace_back(std::string(1, key), numbered(client, number));
-  return Bundle(std::move(entries));
+  Bundle bundle(std::move(entries));
+  // Buffers that the daemon has had are not merged into one.
+  std::ignore = client.claim(client.share(bundle));
+  return bundle;
 }
 
 // The number that the tensor counts up from, or -1 if it does not.

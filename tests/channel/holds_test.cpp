@@ -20,6 +20,21 @@ class FewHolds : public Channel {
   }
 };
 
+TEST_F(FewHolds, ABundleOfManySmallBuffersNeedsNoneBecauseSomeAreMerged) {
+  const Receiver rx = other.receiver("c");
+  const Sender tx = client.sender("c");
+  std::vector<Bundle::Entry> entries;
+  for (std::int32_t number = 0; number < 26; ++number) entries.emplace_back(cat(number), numbered(client, number));
+  const Bundle sent(std::move(entries));
+  tx.send(sent);
+  const auto taken = take_all_holds_but(0);
+  const Bundle received = rx.recv(kPatient).value().bundle();
+  for (const auto& [key, tensor] : sent) {
+    EXPECT_EQ(cat(number_of(received[key])), key);
+    EXPECT_FALSE(tensor.writable());
+  }
+}
+
 TEST_F(FewHolds, ABundleThatIsRefusedCountsAsDroppedAndTheNextArrives) {
   const Receiver rx = other.receiver("c");
   const Sender tx = client.sender("c");

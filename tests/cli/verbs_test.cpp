@@ -78,15 +78,15 @@ TEST_F(Verbs, PoolsHasTheLibrarysFigures) {
                                {"reserved_bytes", pool.reserved_bytes},
                                {"used_bytes", 4 * kMiB},
                                {"buffers", 1},
-                               {"pooled_bytes", 8 * kMiB},
+                               {"pooled_bytes", 4 * kMiB},
                                {"padding_bytes", pool.padding_bytes},
-                               {"hits", 2},
-                               {"misses", 2},
-                               {"returned", 3},
-                               {"hit_ratio", 0.5}}));
+                               {"hits", 3},
+                               {"misses", 1},
+                               {"returned", pool.returned},
+                               {"hit_ratio", 0.75}}));
   EXPECT_EQ(output({"pools"}),
             "POOL     MEMORY  CAPACITY  RESERVED   USED  POOLED  BUFFERS  HIT RATIO\n"
-            "default  shm        1 GiB    12 MiB  4 MiB   8 MiB        1        50%\n"
+            "default  shm        1 GiB     8 MiB  4 MiB   4 MiB        1        75%\n"
             "small    shm        2 MiB       0 B    0 B     0 B        0          -\n"
             "spare    shm       64 MiB       0 B    0 B     0 B        0          -\n");
 }
@@ -110,7 +110,9 @@ TEST_F(Verbs, LsListsNamesInOrderAndByPrefix) {
                                             {"shape", {2, 3}},
                                             {"owner", ::getuid()},
                                             {"ttl", nullptr},
-                                            {"evictable", false}}));
+                                            {"evictable", false},
+                                            {"persistent", false},
+                                            {"resident", true}}));
   EXPECT_EQ(column(names, "dtype"), Json::parse(R"(["float32", null, "int64"])"));
   EXPECT_EQ(column(names, "shape"), Json::parse("[[2, 3], null, []]"));
   EXPECT_EQ(column(json({"ls", "models/"}), "name"), Json({"models/a", "models/b"}));

@@ -72,10 +72,34 @@ def use_many_names(client):
     assert client.remove_many(["many/a", "many/z", "many/b"]) == 2
 
 
+def persist_by_put(client):
+    client.put("kept", b"value", persist=True)
+
+
+def persist_in_a_batch(client):
+    client.put_many({"kept/a": b"a", "kept/b": b"b"}, persist=True)
+
+
+def persist_what_is_there(client):
+    client.put("there", b"value")
+    client.get_or_put("there", pytest.fail, persist=True)
+
+
+def reuse_memory_in_other_sizes(client):
+    for size in (3 << 20, 5 << 20, 2 << 20):
+        block = client.zeros(size, "uint8")
+        assert not block.numpy().any()
+        block.numpy()[:] = 1
+        block.close()
+
+
+DISKS = ["Put.persist", "Request.persist", "NameRecord.persistent", "NameRecord.only_on_disk"]
 BATCHES = [f"Request.{verb}_many" for verb in ("put", "get", "contains", "remove")]
 
 FEATURES = [
     Feature("batches", [*BATCHES, "Reply.revisions", "Reply.found_many"], fallbacks=[use_many_names]),
+    Feature("disks", DISKS, uses=[persist_by_put, persist_in_a_batch, persist_what_is_there]),
+    Feature("sparse", ["Attachment.sparse", "Request.pin", "Reply.pinned"], fallbacks=[reuse_memory_in_other_sizes]),
     Feature("late-pools", fallbacks=[ask_for_a_pool_that_never_comes]),
     Feature("retirements", ["Attachment.keeps_memory"], fallbacks=[use_memory_after_a_trim]),
     Feature("expire", ["Request.expire"], fallbacks=[wait_that_the_daemon_reads_late]),

@@ -25,7 +25,7 @@ class Service:
         self._kills = 0
         command = [self._folder / "tensord", "--config", self._folder / "config", "--socket", self.socket]
         with (self._folder / "log").open("w") as log:
-            environment = os.environ | {"XDG_STATE_HOME": str(self._folder)}
+            environment = os.environ | {"STATE_DIRECTORY": str(self._folder)}
             self._keeper = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         self._await_daemon(None)
 

@@ -117,7 +117,7 @@ TEST(Config, EveryKeyIsRead) {
   EXPECT_EQ(config.linger, 5min);
   EXPECT_EQ(config.spin, 0s);
   ASSERT_EQ(pool_names(config), Strings{"models"});
-  const auto& [models, backing, huge_pages, heap, gpu] = config.pools[0];
+  const auto& [models, backing, huge_pages, heap, gpu, disk] = config.pools[0];
   EXPECT_EQ(models.capacity, 2 * kGiB);
   EXPECT_EQ(models.quota, 512 * kMiB);
   EXPECT_EQ(models.writers, (broker::Principals{.uids = {0, 1000, 1001}, .gids = {0, 44}}));
@@ -126,6 +126,18 @@ TEST(Config, EveryKeyIsRead) {
   EXPECT_TRUE(models.readers_may_block);
   EXPECT_EQ(backing, Backing::posix);
   EXPECT_FALSE(huge_pages);
+}
+
+TEST(Config, ADiskIsAFolderOfOnePoolWithSizesThatMayBeShares) {
+  const daemon::DiskSettings disk =
+      read("[pool.p]\ndisk = '/a//b/./'\ndisk_capacity = '80%'\ndisk_quota = 4096").pools.at(0).disk;
+  EXPECT_EQ((Strings{disk.folder, disk.capacity, disk.quota}), (Strings{"/a/b", "80%", "4096"}));
+  EXPECT_EQ(read("[pool.default]\ndisk_capacity = '1GiB'").pools.at(0).disk.capacity, "1GiB");
+  EXPECT_ERROR(invalid_argument, "not an absolute path", read("[pool.p]\ndisk = '~/cache'"));
+  EXPECT_ERROR(invalid_argument, "pool 'p' has that folder", read("[pool.p]\ndisk = '/a'\n[pool.q]\ndisk = '/a/'"));
+  EXPECT_ERROR(invalid_argument, "the pool has no disk", read("[pool.p]\ndisk_quota = '1GiB'"));
+  EXPECT_ERROR(invalid_argument, "cannot have a disk", read("[pool.p]\ndisk = '/a'\nbacking = 'posix'"));
+  EXPECT_ERROR(invalid_argument, "has no such key", read("[pool.p]\ndisk = '/a'\nmemory = 'cuda'"));
 }
 
 TEST(Config, ChoicesMayBeInEitherCase) {

@@ -67,6 +67,7 @@ struct Writer {
   void event(const std::vector<Record>& records) {
     for (const Record& record : records) state.apply(record);
     journal.append(records, state);
+    journal.step();
   }
 
   Files files;
@@ -154,6 +155,7 @@ TEST(Journal, SizeFollowsTheLiveState) {
   EXPECT_GT(writer.journal.size(), 6 * kMiB);
   EXPECT_TRUE(writer.files.state() == writer.state);
   for (int name = 0; name < kMany; ++name) writer.event({NameRemoved{cat(name)}});
+  while (writer.journal.has_steps()) writer.journal.step();
   EXPECT_LT(writer.journal.size(), 300 * kKiB);
   EXPECT_LE(writer.files.bytes(0).size() + writer.files.bytes(1).size(), kMiB);
   EXPECT_TRUE(writer.files.state() == writer.state);
@@ -166,6 +168,33 @@ TEST(Journal, NewerFormatIsRefusedAndLeftAsItIs) {
   EXPECT_ERROR(unsupported, cat("format ", journal::kFormat + 1), files.open().read());
   EXPECT_EQ(files.bytes(0), newer);
   EXPECT_EQ(files.bytes(1), "");
+}
+
+TEST(Journal, ALargeStateIsCompactedInStepsWhileItChangesAndIsWholeAfterEach) {
+  constexpr BufferId kValues = 6000;
+  const auto hold_of = [](BufferId number) { return shared::kSlots + number; };
+  Writer writer;
+  writer.event({ClientAdded{1, {}, "sixteen bytes or more", 1, 5}, SegmentAdded{2, 0, kGiB}, SegmentCommitted{2}});
+  std::vector<BufferId> buffers(kValues);
+  BufferId last = 2;
+  std::size_t compactions = 0;
+  std::mt19937 random(1);
+  for (BufferId turn = 0; compactions < 2; ++turn) {
+    const BufferId number = turn < kValues ? turn : random() % kValues;
+    const std::string name = cat(number);
+    std::vector<Record> event;
+    if (const BufferId old = std::exchange(buffers[number], ++last); old != 0)
+      event = {NameRemoved{name}, TicketRemoved{name}, HoldDropped{1, hold_of(number)}, BufferFreed{old}};
+    event.insert(event.end(), {BufferAdded{last, 2, 256 * number, 256, 1, 0, static_cast<std::uint32_t>(number)},
+                               HoldAdded{1, hold_of(number), {last}}, NameSet{name, name_of(last, last, 100)},
+                               TicketAdded{name, {name_of(last, 0).value, kNever, 1}}});
+    const std::uint64_t before = writer.journal.size();
+    const bool had_steps = writer.journal.has_steps();
+    writer.event(event);
+    if (writer.journal.size() >= before || turn < kValues) continue;
+    ++compactions;
+    ASSERT_TRUE(had_steps && writer.files.state() == writer.state) << turn;
+  }
 }
 
 TEST(Journal, AnyDamagedByteOfAnEntryAndAnyCutAreNoticed) {

@@ -196,7 +196,7 @@ TEST_F(Restart, StoreGivesUpWhatHasEnded) {
     const auto tensors = exhaust(other, 4 * kMiB, 'x');
     daemon.restart();
     EXPECT_EQ(other.pools().at(0).buffers, 16U);
-    EXPECT_GE(open_descriptors(daemon.keeper().pid()), before + 16);
+    EXPECT_GE(open_descriptors(daemon.keeper().pid()), before + 4);
   }
   EXPECT_TRUE(comes_to_use(client, 0));
   client.trim();

@@ -7,7 +7,7 @@
 namespace tensord::test {
 namespace {
 
-// Each has a segment of its own. The keeper's socket has room for under 300 messages.
+// In a pool with POSIX backing, each has a segment of its own. The keeper's socket has room for under 300 messages.
 constexpr std::uint64_t kOwnSegment = kMiB + 1;
 
 class StuckKeeper : public testing::Test {
@@ -45,7 +45,7 @@ class StuckKeeper : public testing::Test {
     return before;
   }
 
-  Daemon daemon;
+  Daemon daemon{pool_config("1GiB", "backing = 'posix'")};
   Client client = daemon.connect();
   std::vector<Client> clients;
   int names = 0;

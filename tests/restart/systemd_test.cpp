@@ -20,14 +20,15 @@ class Manager {
     bool socket_activated = true;
     std::size_t store_max = 1000;
     std::size_t announced = 1000;  // In FDSTORE.
+    std::string pool_keys{};
   };
 
-  explicit Manager(Unit unit) : unit_(unit) {
+  explicit Manager(const Unit& unit) : unit_(unit) {
     sockaddr_un address{.sun_family = AF_UNIX};
     (folder_ / "notify").copy(address.sun_path, sizeof address.sun_path - 1);
     if (::bind(notify_.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) fail_errno("cannot bind");
     if (unit.socket_activated) listener_ = wire::listen_on(socket());
-    folder_.write("tensord.toml", pool_config("64MiB"));
+    folder_.write("tensord.toml", pool_config("64MiB", unit.pool_keys));
     reader_ = std::jthread([this](const std::stop_token& stop) {
       for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) read();
     });
@@ -157,14 +158,18 @@ TEST(Systemd, UnitWithoutAStoreGetsAKeeperThatPassesOnWhatTheDaemonSays) {
 }
 
 TEST(Systemd, DaemonRefusesWhatItsStoreWouldDrop) {
-  Manager manager({.store_max = 72, .announced = 72});
+  // There each large buffer takes a descriptor.
+  Manager manager({.store_max = 72, .announced = 72, .pool_keys = "backing = 'posix'"});
   const Client client = manager.connect();
-  const auto [tensors, refusal] = exhaust(client, kMiB + 1, 'x');
+  auto [tensors, refusal] = exhaust(client, kMiB + 1, 'x');
   EXPECT_TRUE(contains(refusal, "descriptors"));
   manager.stop(SIGKILL);
   manager.start();
   EXPECT_EQ(client.pools().at(0).buffers, tensors.size());
   EXPECT_FALSE(contains(manager.log(), "dropped"));
+  // Nothing else would remove them from /dev/shm.
+  tensors.clear();
+  client.trim();
 }
 
 TEST(Systemd, StoreThatIsSmallerThanAnnouncedLosesOnlyWhatItDropped) {
@@ -172,7 +177,7 @@ TEST(Systemd, StoreThatIsSmallerThanAnnouncedLosesOnlyWhatItDropped) {
   Manager manager({.store_max = 10});
   const Client first = manager.connect();
   first.put("kept", filled(first, 2 * kMiB, 'k'));
-  first.put("dropped", filled(first, 4 * kMiB, 'd'));
+  first.put("dropped", filled(first, 20 * kMiB, 'd'));
   const Tensor mapped = first.get("dropped").tensor();
   const Client second = manager.connect();
   const Tensor of_dropped_client = second.get("kept").tensor();

@@ -52,10 +52,13 @@ TEST_F(UserLimits, AClientThatFloodsByAnyWayStopsNobodyElse) {
 }
 
 TEST_F(UserLimits, ACacheThatHasAllDescriptorsKeepsNobodyOut) {
-  daemon.emplace(pool_config("1GiB", cat("writers = [", kAlice, ", ", kBob, "]\n[limits]\ndescriptors = 1000")), [] {
-    const rlimit limit{128, 128};
-    ::setrlimit(RLIMIT_NOFILE, &limit);
-  });
+  // There each large buffer takes one.
+  daemon.emplace(
+      pool_config("1GiB", cat("backing = 'posix'\nwriters = [", kAlice, ", ", kBob, "]\n[limits]\ndescriptors = 1000")),
+      [] {
+        const rlimit limit{128, 128};
+        ::setrlimit(RLIMIT_NOFILE, &limit);
+      });
   const Client alice = connect_as(kAlice);
   for (int number = 0; number < 100; ++number)
     alice.put(cat(number), filled(alice, kMiB + 1, 'c'), {.evictable = true});

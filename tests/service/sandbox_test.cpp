@@ -96,8 +96,11 @@ TEST(Sandbox, TheSizeOfAHugePageComesFromTheKernel) {
 
   const Daemon daemon(pool_config("256MiB"), claim_larger_pages);
   const Client client = daemon.connect();
-  // The first is rounded up to whole huge pages, and the second would waste too much.
-  const std::array tensors{allocate(client, 61 * kMiB), allocate(client, 4 * kMiB)};
+  // The first is rounded up to whole huge pages. The second takes what that leaves, and rounding it would waste too
+  // much.
+  const Tensor first = allocate(client, 61 * kMiB);
+  EXPECT_EQ(client.pools().at(0).reserved_bytes, 64 * kMiB);
+  const Tensor second = allocate(client, 7 * kMiB);
   EXPECT_EQ(client.pools().at(0).reserved_bytes, 68 * kMiB);
   EXPECT_TRUE(eventually([&] { return committed_bytes_of_segments(daemon.pid()) == 68 * kMiB; }));
 }

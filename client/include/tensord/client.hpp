@@ -39,15 +39,20 @@ class TENSORD_API Client {
   /// A pool tensor is not copied but frozen: its handles refuse writes from then on. If another holder can still write
   /// it, it is copied instead. `mem` and external tensors are copied, all into one buffer.
   std::uint64_t put(std::string_view name, const Value& value, const PutOptions& options = {}) const;
-  /// Throws `not_found`, or `timeout` if it waited.
+  std::uint64_t put(std::string_view name, const Value& value, const PutOptions& options, Persist persist) const;
+  /// Throws `not_found`, or `timeout` if it waited. It brings back a name that is only on a disk, whatever the timeout.
   [[nodiscard]] Value get(std::string_view name, const GetOptions& options = {}) const;
   /// Gets the name. If it is missing, `make` runs in one process while the others wait; one of them takes over if that
   /// process dies or `make` throws.
   Value get_or_put(std::string_view name, const std::function<Value()>& make,
                    const GetOrPutOptions& options = {}) const;
+  /// Here and in `load`, a value that is there already is made persistent too.
+  Value get_or_put(std::string_view name, const std::function<Value()>& make, const GetOrPutOptions& options,
+                   Persist persist) const;
   /// Publishes a `.safetensors` or `.npy` file, a sharded index or a model's folder, and returns the value. It attaches
   /// without reading when the name came from these same files, and publishes a new revision when they have changed.
   Value load(std::string_view name, const std::string& path, const LoadOptions& options = {}) const;
+  Value load(std::string_view name, const std::string& path, const LoadOptions& options, Persist persist) const;
   /// Those who got the value keep it. Throws `not_found`.
   void remove(std::string_view name) const;
   [[nodiscard]] bool contains(std::string_view name) const;
@@ -60,7 +65,7 @@ class TENSORD_API Client {
   /// Batches do what the single calls would, in order, in one round trip for up to 1,024 names. Each name changes
   /// whole. If one fails, those before it may have been put or removed, and the error says how many.
   std::vector<std::uint64_t> put_many(const std::vector<std::pair<std::string, Value>>& values,
-                                      const PutOptions& options = {}) const;
+                                      const PutOptions& options = {}, Persist persist = Persist::no) const;
   /// Nothing for a name that is missing.
   [[nodiscard]] std::vector<std::optional<Value>> get_many(const std::vector<std::string>& names) const;
   /// It does not count as a use of an evictable name.
@@ -90,6 +95,9 @@ class TENSORD_API Client {
   [[nodiscard]] std::vector<NameInfo> list(std::string_view prefix = {}) const;
   /// Throws `not_found`.
   [[nodiscard]] NameInfo info(std::string_view name) const;
+  /// `list` and `info`, with where each value is.
+  [[nodiscard]] std::vector<NameDetails> list_details(std::string_view prefix = {}) const;
+  [[nodiscard]] NameDetails details(std::string_view name) const;
   /// The user's other clients, and other users' as far as they hold buffers of pools that it may write. With a name,
   /// only those that hold its current value, and only that is counted.
   [[nodiscard]] std::vector<ClientInfo> clients(std::string_view holding = {}) const;

@@ -42,6 +42,12 @@ struct NameInfo {
   bool evictable = false;
 };
 
+/// A name, and where its value is.
+struct NameDetails : NameInfo {
+  bool resident = true;  ///< In memory. If not, `get` brings it back from the disk.
+  bool persistent = false;
+};
+
 struct ClientInfo {
   std::uint64_t id = 0;
   std::int32_t pid = 0;  ///< As the daemon sees it; 0 outside its PID namespace.

@@ -46,8 +46,14 @@ struct PutOptions {
   bool writable = false;   ///< Share for writing instead of freezing.
   Placement placement{};   ///< For the data that has to be copied in.
   Seconds ttl = kForever;  ///< The name is removed after this long. Those who got it keep it.
-  bool evictable = false;  ///< The name may be removed to make room: least recently used first, never while it is held.
+  /// The name may be removed to make room, or moved to its pool's disk: least recently used first, never while it is
+  /// held.
+  bool evictable = false;
 };
+
+/// Whether a call returns only once its value is durable on the pool's disk. The name then survives a full stop and a
+/// power cut, until it is removed or replaced. It cannot be `writable` or `evictable`, and must lie in `shm`.
+enum class Persist : bool { no, yes };
 
 struct GetOptions {
   Seconds timeout{0};            ///< How long to wait for the name, or for a newer revision.

@@ -262,6 +262,12 @@ typedef struct tensord_name_info {
   bool evictable;
 } tensord_name_info;
 
+/* NameDetails. */
+typedef struct tensord_name_details {
+  const tensord_name_info* info;
+  bool resident, persistent;
+} tensord_name_details;
+
 /* ClientInfo. */
 typedef struct tensord_peer_info {
   uint64_t id;
@@ -492,6 +498,21 @@ TENSORD_API tensord_code tensord_client_contains_many(const tensord_client* clie
 TENSORD_API tensord_code tensord_client_remove_many(const tensord_client* client, const char* const* names,
                                                     size_t count, size_t* removed);
 
+/* These are the calls above with Persist::yes. */
+TENSORD_API tensord_code tensord_client_put_persistent(const tensord_client* client, const char* name,
+                                                       const tensord_value* value, const tensord_put_options* options,
+                                                       uint64_t* revision);
+TENSORD_API tensord_code tensord_client_put_many_persistent(const tensord_client* client, const char* const* names,
+                                                            tensord_value* const* values, size_t count,
+                                                            const tensord_put_options* options, uint64_t* revisions);
+TENSORD_API tensord_code tensord_client_get_or_put_persistent(const tensord_client* client, const char* name,
+                                                              tensord_code (*make)(void* context, tensord_value** made),
+                                                              void* context, const tensord_get_or_put_options* options,
+                                                              tensord_value** result);
+TENSORD_API tensord_code tensord_client_load_persistent(const tensord_client* client, const char* name,
+                                                        const char* path, const tensord_load_options* options,
+                                                        tensord_value** result);
+
 TENSORD_API tensord_code tensord_client_share(const tensord_client* client, const tensord_value* value,
                                               const tensord_share_options* options, char** ticket);
 TENSORD_API tensord_code tensord_client_claim(const tensord_client* client, const char* ticket, tensord_value** result);
@@ -509,6 +530,10 @@ TENSORD_API tensord_code tensord_client_pools(const tensord_client* client, tens
 TENSORD_API tensord_code tensord_client_metrics(const tensord_client* client, char** text);
 TENSORD_API tensord_code tensord_client_status(const tensord_client* client, tensord_status** status);
 TENSORD_API tensord_code tensord_client_info(const tensord_client* client, const char* name, tensord_name_info** info);
+TENSORD_API tensord_code tensord_client_details(const tensord_client* client, const char* name,
+                                                tensord_name_details** details);
+TENSORD_API tensord_code tensord_client_list_details(const tensord_client* client, const char* prefix,
+                                                     tensord_name_details*** names, size_t* count);
 
 /* ---- Channels ---- */
 

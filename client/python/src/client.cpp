@@ -33,12 +33,17 @@ auto publish(const Put& put, const UpdateArrays& update) {
   return result;
 }
 
+PutOptions put_options(nb::handle meta, bool replace, nb::handle ttl, bool evictable, bool writable,
+                       const nb::tuple& where) {
+  return {meta_argument(meta), replace, writable, placement_argument(where), seconds_argument(ttl), evictable};
+}
+
 std::uint64_t put(const Client& client, nb::handle name, nb::handle object, nb::handle meta, bool replace,
-                  nb::handle ttl, bool evictable, bool writable, const nb::tuple& where) {
-  const PutOptions options{meta_argument(meta),   replace,  writable, placement_argument(where),
-                           seconds_argument(ttl), evictable};
+                  nb::handle ttl, bool evictable, bool persist, bool writable, const nb::tuple& where) {
+  const PutOptions options = put_options(meta, replace, ttl, evictable, writable, where);
   const Value value = value_argument(object);
-  return publish([&, text = name_of(name)] { return client.put(text, value, options); }, [&] { update_arrays(value); });
+  return publish([&, text = name_of(name)] { return client.put(text, value, options, Persist{persist}); },
+                 [&] { update_arrays(value); });
 }
 
 std::vector<std::string> names_of(const nb::list& names) {
@@ -49,13 +54,13 @@ std::vector<std::string> names_of(const nb::list& names) {
 }
 
 std::vector<std::uint64_t> put_many(const Client& client, const nb::list& items, nb::handle meta, bool replace,
-                                    nb::handle ttl, bool evictable, bool writable, const nb::tuple& where) {
-  const PutOptions options{meta_argument(meta),   replace,  writable, placement_argument(where),
-                           seconds_argument(ttl), evictable};
+                                    nb::handle ttl, bool evictable, bool persist, bool writable,
+                                    const nb::tuple& where) {
+  const PutOptions options = put_options(meta, replace, ttl, evictable, writable, where);
   std::vector<std::pair<std::string, Value>> values;
   values.reserve(items.size());
   for (const nb::handle item : items) values.emplace_back(name_of(item[0]), value_argument(item[1]));
-  return publish([&] { return client.put_many(values, options); },
+  return publish([&] { return client.put_many(values, options, Persist{persist}); },
                  [&] {
                    for (const auto& [name, value] : values) update_arrays(value);
                  });
@@ -69,27 +74,24 @@ nb::list get_many(const Client& client, const nb::list& names) {
 }
 
 nb::object get_or_put(const Client& client, nb::handle name, const nb::callable& make, nb::handle timeout,
-                      std::uint64_t newer_than, nb::handle meta, nb::handle ttl, bool evictable, bool writable,
-                      const nb::tuple& where) {
+                      std::uint64_t newer_than, nb::handle meta, nb::handle ttl, bool evictable, bool persist,
+                      bool writable, const nb::tuple& where) {
   const GetOrPutOptions options{.timeout = seconds_argument(timeout),
-                                .put = {.meta = meta_argument(meta),
-                                        .writable = writable,
-                                        .placement = placement_argument(where),
-                                        .ttl = seconds_argument(ttl),
-                                        .evictable = evictable},
+                                .put = put_options(meta, true, ttl, evictable, writable, where),
                                 .newer_than = newer_than};
   Value made = Bundle();
   const auto make_value = [&] {
     const WithGil gil;
     return made = value_argument(make());
   };
-  Value value = without_gil([&, text = name_of(name)] { return client.get_or_put(text, make_value, options); });
-  update_arrays(made);
-  return to_python(std::move(value));
+  return to_python(
+      publish([&, text = name_of(name)] { return client.get_or_put(text, make_value, options, Persist{persist}); },
+              [&] { update_arrays(made); }));
 }
 
 nb::object load(const Client& client, nb::handle name, const nb::bytes& path, int if_different, bool reload,
-                nb::handle timeout, nb::handle progress, nb::handle ttl, bool evictable, const nb::tuple& where) {
+                nb::handle timeout, nb::handle progress, nb::handle ttl, bool evictable, bool persist,
+                const nb::tuple& where) {
   LoadOptions options{static_cast<IfDifferent>(if_different), reload, seconds_argument(timeout),
                       placement_argument(where)};
   options.ttl = seconds_argument(ttl);
@@ -100,8 +102,8 @@ nb::object load(const Client& client, nb::handle name, const nb::bytes& path, in
       progress(done, total);
     };
   }
-  return to_python(
-      without_gil([&, text = name_of(name), file = path_of(path)] { return client.load(text, file, options); }));
+  return to_python(without_gil(
+      [&, text = name_of(name), file = path_of(path)] { return client.load(text, file, options, Persist{persist}); }));
 }
 
 // The hot path, for a call that gives no placement.
@@ -160,7 +162,7 @@ void bind_tensors(ClientClass& type) {
 
 void bind_names(ClientClass& type) {
   type.def("put", put, "name"_a.none(), "value"_a.none(), "meta"_a.none(), "replace"_a, "ttl"_a.none(), "evictable"_a,
-           "writable"_a, "where"_a)
+           "persist"_a, "writable"_a, "where"_a)
       .def(
           "get",
           [](const Client& client, nb::handle name, nb::handle timeout, std::uint64_t newer_than, bool writable) {
@@ -177,9 +179,9 @@ void bind_names(ClientClass& type) {
           },
           "name"_a.none(), "timeout"_a.none(), "newer_than"_a, "writable"_a)
       .def("get_or_put", get_or_put, "name"_a.none(), "make"_a, "timeout"_a.none(), "newer_than"_a, "meta"_a.none(),
-           "ttl"_a.none(), "evictable"_a, "writable"_a, "where"_a)
+           "ttl"_a.none(), "evictable"_a, "persist"_a, "writable"_a, "where"_a)
       .def("load", load, "name"_a.none(), "path"_a, "if_different"_a, "reload"_a, "timeout"_a.none(),
-           "progress"_a.none(), "ttl"_a.none(), "evictable"_a, "where"_a)
+           "progress"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a)
       .def(
           "remove",
           [](const Client& client, nb::handle name) {
@@ -199,8 +201,8 @@ void bind_names(ClientClass& type) {
 }
 
 void bind_batches(ClientClass& type) {
-  type.def("put_many", put_many, "items"_a, "meta"_a.none(), "replace"_a, "ttl"_a.none(), "evictable"_a, "writable"_a,
-           "where"_a);
+  type.def("put_many", put_many, "items"_a, "meta"_a.none(), "replace"_a, "ttl"_a.none(), "evictable"_a, "persist"_a,
+           "writable"_a, "where"_a);
   type.def("get_many", get_many, "names"_a);
   type.def(
       "contains_many",

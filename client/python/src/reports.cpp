@@ -25,11 +25,12 @@ nb::dict to_record(const PoolInfo& info) {
                 FIELD(misses), FIELD(returned), FIELD(hit_ratio));
 }
 
-nb::dict to_record(const NameInfo& info) {
+nb::dict to_record(const NameDetails& info) {
   return record(FIELD(name), FIELD(pool), FIELD(revision), FIELD(nbytes), FIELD(tensors), FIELD(is_bundle),
                 FIELD(writable), std::pair("dtype", info.dtype ? nb::cast(to_string(*info.dtype)) : nb::none()),
                 std::pair("shape", info.dtype ? nb::cast(info.shape) : nb::none()), FIELD(owner), FIELD(age),
-                std::pair("ttl", info.ttl ? nb::cast(*info.ttl) : nb::none()), FIELD(evictable));
+                std::pair("ttl", info.ttl ? nb::cast(*info.ttl) : nb::none()), FIELD(evictable), FIELD(persistent),
+                FIELD(resident));
 }
 
 nb::dict to_record(const ClientInfo& info) {
@@ -76,7 +77,7 @@ void bind_reports(nb::class_<Client>& type) {
       .def(
           "list",
           [](const Client& client, nb::handle prefix) {
-            return records([&, text = text_argument(prefix, "a prefix")] { return client.list(text); });
+            return records([&, text = text_argument(prefix, "a prefix")] { return client.list_details(text); });
           },
           "prefix"_a.none())
       .def("clients", [](const Client& client,
@@ -84,7 +85,7 @@ void bind_reports(nb::class_<Client>& type) {
       .def(
           "info",
           [](const Client& client, nb::handle name) {
-            return to_record(without_gil([&, text = text_argument(name, "a name")] { return client.info(text); }));
+            return to_record(without_gil([&, text = text_argument(name, "a name")] { return client.details(text); }));
           },
           "name"_a.none())
       .def("channels", [](const Client& client) { return records([&] { return client.channels(); }); })

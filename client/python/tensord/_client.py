@@ -144,6 +144,7 @@ class Client:
         ttl: float | None = None,
         evictable: bool = False,
         *,
+        persist: bool = False,
         writable: bool = False,
         pool: str | None = None,
         memory: str | None = None,
@@ -156,7 +157,9 @@ class Client:
         Arrays are copied once and left alone. A pool tensor is not copied but frozen, which makes it read-only, unless
         `writable` shares it for writing. If the name exists and `replace` is false, it raises AlreadyExists.
 
-        The name is removed after `ttl` seconds or, if `evictable`, when its pool needs the room and nobody holds it.
+        The name is removed after `ttl` seconds or, if `evictable`, when its pool needs the room and nobody holds it. If
+        the pool has a disk, it then moves there instead. With `persist`, the call returns once the value is durable on
+        that disk, and the name survives a full stop and a power cut until it is removed or replaced.
         """
         return self._native.put(
             name,
@@ -165,6 +168,7 @@ class Client:
             bool(replace),
             ttl,
             bool(evictable),
+            bool(persist),
             bool(writable),
             (pool, memory, device, stream, timeout),
         )
@@ -176,6 +180,8 @@ class Client:
 
         It waits for up to `timeout` for the name, or for a revision above `newer_than`. It then raises NotFound, or
         Timeout if it waited. `writable` asks for write access to a name that was put as writable.
+
+        A name that is only on a disk is read first, whatever the timeout, and raises OutOfMemory if there is no room.
         """
         return self._native.get(name, timeout, 0 if newer_than is None else _revision(newer_than), bool(writable))
 
@@ -194,6 +200,7 @@ class Client:
         newer_than: int | None = None,
         ttl: float | None = None,
         evictable: bool = False,
+        persist: bool = False,
         writable: bool = False,
         pool: str | None = None,
         memory: str | None = None,
@@ -204,12 +211,13 @@ class Client:
         """Gets the name. If it is missing, or its revision is not above `newer_than`, `make()` first gives its value.
 
         `make` runs in one process while the others wait for up to `timeout`. If it dies or raises, another takes over.
+        With `persist`, a value that is there already is made persistent too.
         """
         if not callable(make):
             raise InvalidArgument(f"make must be a function that returns the value, not a {type(make).__name__}")
         where = (pool, memory, device, stream, timeout or 0)
         return self._native.get_or_put(
-            name, make, timeout, _revision(newer_than), meta, ttl, bool(evictable), bool(writable), where
+            name, make, timeout, _revision(newer_than), meta, ttl, bool(evictable), bool(persist), bool(writable), where
         )
 
     def load(
@@ -221,6 +229,7 @@ class Client:
         reload: bool = False,
         ttl: float | None = None,
         evictable: bool = False,
+        persist: bool = False,
         progress: Callable[[int, int], object] | None = None,
         pool: str | None = None,
         memory: str | None = None,
@@ -246,6 +255,7 @@ class Client:
             progress,
             ttl,
             bool(evictable),
+            bool(persist),
             where,
         )
 
@@ -268,6 +278,7 @@ class Client:
         ttl: float | None = None,
         evictable: bool = False,
         *,
+        persist: bool = False,
         writable: bool = False,
         pool: str | None = None,
         memory: str | None = None,
@@ -283,7 +294,7 @@ class Client:
             raise InvalidArgument(f"values must be a dict from names to values, not a {type(values).__name__}")
         where = (pool, memory, device, stream, timeout)
         return self._native.put_many(
-            list(values.items()), meta, bool(replace), ttl, bool(evictable), bool(writable), where
+            list(values.items()), meta, bool(replace), ttl, bool(evictable), bool(persist), bool(writable), where
         )
 
     def get_many(self, names: Iterable[str]) -> builtins.list[Any]:

@@ -357,6 +357,7 @@ class Client:
         replace: bool,
         ttl: float | None,
         evictable: bool,
+        persist: bool,
         writable: bool,
         where: _Where,
     ) -> int: ...
@@ -369,6 +370,7 @@ class Client:
         replace: bool,
         ttl: float | None,
         evictable: bool,
+        persist: bool,
         writable: bool,
         where: _Where,
     ) -> list[int]: ...
@@ -384,6 +386,7 @@ class Client:
         meta: Mapping[str, str] | None,
         ttl: float | None,
         evictable: bool,
+        persist: bool,
         writable: bool,
         where: _Where,
     ) -> Any: ...
@@ -397,6 +400,7 @@ class Client:
         progress: Callable[[int, int], object] | None,
         ttl: float | None,
         evictable: bool,
+        persist: bool,
         where: _Where,
     ) -> Any: ...
     def remove(self, name: str) -> None: ...

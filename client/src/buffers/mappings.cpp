@@ -1,5 +1,8 @@
 #include "buffers/mappings.hpp"
 
+#include <sys/mman.h>
+#include <sys/resource.h>
+
 #include "base/sizes.hpp"
 #include "buffers/unmapper.hpp"
 #include "memory/mappers.hpp"
@@ -16,20 +19,40 @@ constexpr std::uint32_t kWindowCells = kWindowBytes / sizeof(shared::ControlCell
 
 std::uint64_t key_of(std::uint64_t segment, bool writable) { return segment << 1 | (writable ? 1 : 0); }
 
+// Small buffers share windows, or many of them would take more mappings than a process may have.
+constexpr std::uint64_t kSmallWindow = 2 * kMiB;
+constexpr std::size_t kSmallWindowsKept = 8;
+
+ByteRange window_of(const wire::Grant& grant) {
+  const std::uint64_t step = grant.size <= kSmallWindow / 2 ? kSmallWindow : page_size();
+  return {round_down(grant.offset, step), round_up(grant.offset + grant.size, step)};
+}
+
 void unmap(const MappedSegment* segment) {
   std::unique_ptr<const MappedSegment> owned(segment);
-  if (segment->device != nullptr || segment->page_lock) destroy_in_background(std::move(owned));
+  if (segment->device != nullptr || segment->has_page_locks) destroy_in_background(std::move(owned));
 }
 
 }  // namespace
 
 std::shared_ptr<const MappedSegment> map_segment(const wire::Attachment& attachment, Fd descriptor,
-                                                 const wire::Pool& pool) {
+                                                 const wire::Pool& pool, std::optional<ByteRange> window) {
   const memory::Mapper& mapper = memory::mapper_for(static_cast<Memory>(pool.memory));
-  auto mapping = mapper.map(std::move(descriptor), {attachment.size, attachment.writable, pool.device});
+  const ByteRange range =
+      window ? ByteRange{window->begin, std::min(window->end, attachment.size)} : ByteRange{0, attachment.size};
+  auto mapping = mapper.map(std::move(descriptor), {range.size(), attachment.writable, pool.device, range.begin});
   memory::Device* device = mapping->device();
-  return {new MappedSegment{std::move(mapping), attachment.size, attachment.shm_name, attachment.writable, device},
+  return {new MappedSegment{std::move(mapping), range, attachment.shm_name, attachment.writable, attachment.sparse,
+                            window.has_value(), device},
           unmap};
+}
+
+bool must_map_sparingly() {
+  if (rlimit addresses{}; ::getrlimit(RLIMIT_AS, &addresses) == 0 && addresses.rlim_cur != RLIM_INFINITY) return true;
+  // Only after mlockall(MCL_FUTURE) is a new page there before it is touched.
+  const MappedFile page = MappedFile::zeros(page_size());
+  unsigned char is_there = 0;
+  return ::mincore(page.data(), page.size(), &is_there) == 0 && (is_there & 1) != 0;
 }
 
 void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire::Pool& pool) {
@@ -39,7 +62,7 @@ void Mappings::add(const wire::Attachment& attachment, Fd descriptor, const wire
     if (table.file.get() < 0) table.file = KeptFd(std::move(descriptor));
     return;
   }
-  if (find(attachment.segment, attachment.writable)) return;
+  if (segments_.contains(key_of(attachment.segment, attachment.writable))) return;
   if (memory::mapper_for(static_cast<Memory>(pool.memory)).keeps_descriptors()) ++descriptors_since_counted_;
   add(attachment, map_segment(attachment, std::move(descriptor), pool));
 }
@@ -48,9 +71,27 @@ void Mappings::add(const wire::Attachment& attachment, std::shared_ptr<const Map
   segments_.try_emplace(key_of(attachment.segment, attachment.writable), std::move(segment));
 }
 
-std::shared_ptr<const MappedSegment> Mappings::find(std::uint64_t segment, bool writable) const {
-  const auto found = segments_.find(key_of(segment, writable));
-  return found == segments_.end() ? nullptr : found->second;
+std::shared_ptr<const MappedSegment> Mappings::add_window(const wire::Attachment& attachment, Fd descriptor,
+                                                          const wire::Pool& pool, const wire::Grant& grant) {
+  if (auto known = find(grant)) return known;
+  if (windows_.size() > 2 * windows_when_counted_) {
+    std::erase_if(windows_, [](const auto& entry) { return entry.second.expired(); });
+    windows_when_counted_ = windows_.size();
+  }
+  const ByteRange range = window_of(grant);
+  auto window = map_segment(attachment, std::move(descriptor), pool, range);
+  windows_[{key_of(grant.segment, grant.writable), range.begin, range.end}] = window;
+  if (range.size() <= 2 * kSmallWindow) latest_small_windows_.push_back(window);
+  if (latest_small_windows_.size() > kSmallWindowsKept) latest_small_windows_.pop_front();
+  return window;
+}
+
+std::shared_ptr<const MappedSegment> Mappings::find(const wire::Grant& grant) const {
+  const std::uint64_t key = key_of(grant.segment, grant.writable);
+  if (const auto whole = segments_.find(key); whole != segments_.end()) return whole->second;
+  const ByteRange range = window_of(grant);
+  const auto window = windows_.find({key, range.begin, range.end});
+  return window == windows_.end() ? nullptr : window->second.lock();
 }
 
 void Mappings::forget(std::uint64_t segment) {
@@ -59,6 +100,7 @@ void Mappings::forget(std::uint64_t segment) {
 
 void Mappings::forget_unused() {
   std::erase_if(segments_, [](const auto& entry) { return entry.second.use_count() == 1; });
+  latest_small_windows_.clear();
   in_use_when_counted_ = segments_.size();
   descriptors_since_counted_ = 0;
 }

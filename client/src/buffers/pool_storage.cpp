@@ -8,8 +8,7 @@ namespace tensord::detail {
 
 PoolStorage::PoolStorage(std::shared_ptr<Session> session, const wire::Grant& grant,
                          std::shared_ptr<const MappedSegment> segment)
-    : Storage(segment->mapping->data() + grant.offset, grant.length,
-              static_cast<Memory>(session->pools().at(grant.pool).memory),
+    : Storage(segment->at(grant.offset), grant.length, static_cast<Memory>(session->pools().at(grant.pool).memory),
               grant.writable ? Access::write
               : grant.frozen ? Access::frozen
                              : Access::read),

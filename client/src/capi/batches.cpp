@@ -23,6 +23,17 @@ tensord_code produce_array(T* out, std::size_t count, const Make& make) {
   });
 }
 
+tensord_code put_all(const tensord_client* client, const char* const* names, tensord_value* const* values, size_t count,
+                     const tensord_put_options* options, Persist persist, uint64_t* revisions) {
+  const auto put = [&] {
+    const auto handles = array_of(values, count, "the list of values");
+    std::vector<std::pair<std::string, Value>> entries;
+    for (std::string& name : names_of(names, count)) entries.emplace_back(std::move(name), of(handles[entries.size()]));
+    return of(client).put_many(entries, from_c(options), persist);
+  };
+  return revisions != nullptr ? produce_array(revisions, count, put) : attempt(put);
+}
+
 }  // namespace
 }  // namespace tensord::capi
 
@@ -32,13 +43,13 @@ using namespace tensord::capi;
 tensord_code tensord_client_put_many(const tensord_client* client, const char* const* names,
                                      tensord_value* const* values, size_t count, const tensord_put_options* options,
                                      uint64_t* revisions) {
-  const auto put = [&] {
-    const auto handles = array_of(values, count, "the list of values");
-    std::vector<std::pair<std::string, Value>> entries;
-    for (std::string& name : names_of(names, count)) entries.emplace_back(std::move(name), of(handles[entries.size()]));
-    return of(client).put_many(entries, from_c(options));
-  };
-  return revisions != nullptr ? produce_array(revisions, count, put) : attempt(put);
+  return put_all(client, names, values, count, options, Persist::no, revisions);
+}
+
+tensord_code tensord_client_put_many_persistent(const tensord_client* client, const char* const* names,
+                                                tensord_value* const* values, size_t count,
+                                                const tensord_put_options* options, uint64_t* revisions) {
+  return put_all(client, names, values, count, options, Persist::yes, revisions);
 }
 
 tensord_code tensord_client_get_many(const tensord_client* client, const char* const* names, size_t count,

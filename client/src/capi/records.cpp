@@ -83,6 +83,10 @@ tensord_name_info to_c(const NameInfo& name, Block& block) {
           name.evictable};
 }
 
+tensord_name_details to_c(const NameDetails& name, Block& block) {
+  return {block.add<NameInfo>(name), name.resident, name.persistent};
+}
+
 tensord_peer_info to_c(const ClientInfo& peer, Block& block) {
   return {peer.id,      peer.pid,        peer.uid,          block.add(peer.command),
           peer.buffers, peer.held_bytes, peer.cached_bytes, peer.age};
@@ -183,4 +187,13 @@ tensord_code tensord_client_status(const tensord_client* client, tensord_status*
 
 tensord_code tensord_client_info(const tensord_client* client, const char* name, tensord_name_info** info) {
   return produce(info, [&] { return owned(of(client).info(need(name, "the name"))); });
+}
+
+tensord_code tensord_client_details(const tensord_client* client, const char* name, tensord_name_details** details) {
+  return produce(details, [&] { return owned(of(client).details(need(name, "the name"))); });
+}
+
+tensord_code tensord_client_list_details(const tensord_client* client, const char* prefix,
+                                         tensord_name_details*** names, size_t* count) {
+  return produce(names, count, [&] { return owned_list(of(client).list_details(or_empty(prefix))); });
 }

@@ -160,6 +160,30 @@ tensord_code tensord_client_load(const tensord_client* client, const char* name,
       result, [&] { return of(client).load(need(name, "the name"), need(path, "the path"), from_c(options)); });
 }
 
+tensord_code tensord_client_put_persistent(const tensord_client* client, const char* name, const tensord_value* value,
+                                           const tensord_put_options* options, uint64_t* revision) {
+  return produce_if_wanted(
+      revision, [&] { return of(client).put(need(name, "the name"), of(value), from_c(options), Persist::yes); });
+}
+
+tensord_code tensord_client_get_or_put_persistent(const tensord_client* client, const char* name,
+                                                  tensord_code (*make)(void* context, tensord_value** made),
+                                                  void* context, const tensord_get_or_put_options* options,
+                                                  tensord_value** result) {
+  return produce_handle(result, [&] {
+    need(make, "the callback");
+    return of(client).get_or_put(
+        need(name, "the name"), [&] { return made_by(make, context); }, from_c(options), Persist::yes);
+  });
+}
+
+tensord_code tensord_client_load_persistent(const tensord_client* client, const char* name, const char* path,
+                                            const tensord_load_options* options, tensord_value** result) {
+  return produce_handle(result, [&] {
+    return of(client).load(need(name, "the name"), need(path, "the path"), from_c(options), Persist::yes);
+  });
+}
+
 tensord_code tensord_client_remove(const tensord_client* client, const char* name) {
   return attempt([&] { of(client).remove(need(name, "the name")); });
 }

@@ -12,6 +12,8 @@ namespace tensord::detail {
 namespace {
 
 constexpr std::size_t kMostKnown = 8192;
+// Nothing says when the buffer in a window has gone, and such a process is short of addresses.
+constexpr std::size_t kMostKnownInWindows = 2 * shared::kMaxLoanParts;
 
 // Returns whether the loan was out.
 bool return_whatever(shared::Loan& loan) {
@@ -130,7 +132,7 @@ bool Borrower::inspect(Lock& lock, std::uint64_t buffer) {
     const wire::Grant grant = response.as<wire::Inspected>().grant;
     auto segment = session.buffers().map(lock, grant, response);
     if (!segment) continue;
-    if (known_.size() >= kMostKnown) forget_buffers(lock, 0);
+    if (known_.size() >= (segment->is_window ? kMostKnownInWindows : kMostKnown)) forget_buffers(lock, 0);
     known_.try_emplace(buffer, Known{grant, std::move(segment)});
     return true;
   }

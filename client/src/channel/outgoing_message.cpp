@@ -40,6 +40,46 @@ std::vector<std::uint32_t> freeze_through_daemon(Session& session, std::span<con
   return contested;
 }
 
+// Copying this much takes a fraction of the time of a bundle's way through the daemon.
+constexpr std::uint64_t kMostBytesMerged = kMiB;
+
+// The smallest parts, if copying them into one would let the message be lent as it is. Only parts that nobody else has
+// ever held count, since the others may have gradients, which a copy would lose.
+std::vector<std::uint32_t> parts_to_merge(std::span<const StorageRef> parts) {
+  std::vector<std::uint32_t> chosen;
+  for (std::uint32_t index = 0; index < parts.size(); ++index) {
+    const PoolStorage& part = pool_storage_in(*parts[index]);
+    if (part.memory() == Memory::shm && part.pool() == pool_storage_in(*parts.front()).pool() && !part.left_process() &&
+        can_freeze_alone(part)) {
+      chosen.push_back(index);
+    }
+  }
+  std::size_t count = 2;
+  while (IndirectBundle::is_needed_for(parts.size() - count + 1)) ++count;
+  if (chosen.size() < count) return {};
+  std::ranges::stable_sort(chosen, {}, [&](std::uint32_t index) { return parts[index]->length(); });
+  chosen.resize(count);
+  std::uint64_t bytes = 0;
+  for (const std::uint32_t index : chosen) bytes += parts[index]->length();
+  return bytes <= kMostBytesMerged ? chosen : std::vector<std::uint32_t>();
+}
+
+// Returns whether it has. Those that were copied are frozen like the rest.
+bool merge_small_parts(Session& session, Outgoing& bundle) {
+  const std::vector<std::uint32_t> chosen = parts_to_merge(bundle.parts());
+  if (chosen.empty()) return false;
+  try {
+    bundle.replace_by_copies(chosen);
+  } catch (const Error& error) {
+    if (error.code() != Code::out_of_memory) throw;
+    return false;
+  }
+  const Lock lock = session.lock();
+  for (const std::uint32_t index : chosen)
+    session.holds().freeze_to_lend(lock, pool_storage_in(*bundle.parts()[index]));
+  return true;
+}
+
 }  // namespace
 
 OutgoingMessage::OutgoingMessage(Session& session, const Tensor& tensor) {
@@ -73,9 +113,10 @@ void OutgoingMessage::prepare(Session& session, const Value& value, const SendOp
   outgoing_ = std::make_unique<Outgoing>(session, value, wire::Annotations{.meta = options.meta}, options.placement);
   wire::Content content;
   bool indirect = false;
-  while (true) {
+  for (bool is_first = true;; is_first = false) {
     content = outgoing_->gather();
     indirect = IndirectBundle::is_needed_for(outgoing_->parts().size());
+    if (indirect && is_first && !content.index_in_buffer && merge_small_parts(session, *outgoing_)) continue;
     const std::vector<std::uint32_t> contested = freeze_through_daemon(session, outgoing_->parts(), indirect);
     if (contested.empty()) break;
     outgoing_->replace_by_copies(contested);

@@ -27,6 +27,14 @@ std::uint64_t* timeout_of(wire::Call& call) {
   return std::visit(find, call);
 }
 
+// Tensors and channel ends make the others too, and outlive the client.
+bool is_clients_own(const wire::Call& call) {
+  const auto is_any_of = [&]<class... Kinds>() { return (std::holds_alternative<Kinds>(call) || ...); };
+  using namespace wire;
+  return is_any_of.operator()<Get, GetMany, Put, PutMany, wire::Persist, Remove, RemoveMany, ContainsMany, Claim, Trim,
+                              ListNames, ListClients, ListChannels, GetMetrics>();
+}
+
 }  // namespace
 
 Connection::Connection(Address address, Line::Parts parts, const MappedFile& ledger)
@@ -40,12 +48,11 @@ Response Connection::call(wire::Call call, std::span<const int> descriptors) {
   assert(descriptors.empty() || carries_descriptors(call));
   ConnectionLock lock(mutex_);
   // It may have begun just before the client was closed.
-  if (state_(lock).calls_aborted && std::holds_alternative<wire::Get>(call))
-    fail(Code::closed, "the client was closed");
+  if (state_(lock).calls_aborted && is_clients_own(call)) fail(Code::closed, "the client was closed");
   PendingCall& pending = calls_(lock).add(std::move(call), descriptors.size());
   const AtExit end([&] { end_call(lock, pending); });
   std::uint64_t* const timeout = timeout_of(pending.request.call);
-  pending.ends_with_client = timeout != nullptr || std::holds_alternative<wire::Get>(pending.request.call);
+  pending.ends_with_client = timeout != nullptr || is_clients_own(pending.request.call);
   const TimeLimit unless_the_call_has_one(timeout != nullptr ? *timeout : 0);
   CallClock clock(timeout != nullptr ? *timeout : 0);
   bool told_to_expire = false;

@@ -47,6 +47,7 @@ Value get_or_publish(ClientState& client, wire::Put request, std::uint64_t newer
     const Nanos timeout = time_until(deadline, monotonic_now());
     std::optional<detail::TimeLimit> limit(std::in_place, timeout, grace);
     Session& session = client.session();
+    require_support(session, request);
     Response response = session.call(wire::Get{std::string(name), newer_than, timeout, request.writable, true});
     if (!std::holds_alternative<wire::Elected>(response.reply.result))
       return receive_value(session, response, annotations);
@@ -142,25 +143,12 @@ bool read_and_put(Session& session, const wire::Put& request, const formats::Che
       options.placement);
 }
 
-}  // namespace
-
-Value Client::get_or_put(std::string_view name, const std::function<Value()>& make,
-                         const GetOrPutOptions& options) const {
-  ClientState& client = ClientState::of(*this);
-  const Nanos deadline = deadline_after(options.timeout);
-  return get_or_publish(client, detail::put_request(name, options.put, options.put.writable), options.newer_than,
-                        deadline, nullptr, [&](const wire::Put& request) {
-                          const Value value = make();
-                          return put_unless_overtaken(client.session(), request, value, {.meta = options.put.meta},
-                                                      options.put.placement);
-                        });
-}
-
-Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options) const {
-  ClientState& client = ClientState::of(*this);
+Value get_or_load(ClientState& client, const wire::Put& unconditional, const std::string& path,
+                  const LoadOptions& options) {
+  const std::string& name = unconditional.name;
   wire::check_name(name);
+  require_support(client.session(), unconditional);
   const Nanos deadline = deadline_after(options.timeout);
-  const wire::Put unconditional = detail::put_request(name, options, false);
   formats::Checkpoint checkpoint(path);
   bool published = false;
   const auto publish = [&](const wire::Put& request) {
@@ -197,6 +185,50 @@ Value Client::load(std::string_view name, const std::string& path, const LoadOpt
     if (source.fingerprint == checkpoint.fingerprint()) return value;
     outdated = value.revision();
   }
+}
+
+// The value that `obtain` gives may have been put by someone who did not ask for it to persist.
+Value made_persistent(ClientState& client, const wire::Put& request, const std::function<Value()>& obtain) {
+  constexpr int kAttempts = 10;
+  for (int attempt = 1;; ++attempt) {
+    Value value = obtain();
+    if (!request.persist) return value;
+    Response response = client.session().call(wire::Persist{request.name, value.revision()});
+    if (response.failed_with(Code::not_found) && attempt < kAttempts) continue;
+    response.as<wire::Done>();
+    return value;
+  }
+}
+
+}  // namespace
+
+Value Client::get_or_put(std::string_view name, const std::function<Value()>& make,
+                         const GetOrPutOptions& options) const {
+  return get_or_put(name, make, options, Persist::no);
+}
+
+Value Client::get_or_put(std::string_view name, const std::function<Value()>& make, const GetOrPutOptions& options,
+                         Persist persist) const {
+  ClientState& client = ClientState::of(*this);
+  const Nanos deadline = deadline_after(options.timeout);
+  const wire::Put unconditional = detail::put_request(name, options.put, options.put.writable, persist);
+  const auto publish = [&](const wire::Put& request) {
+    const Value value = make();
+    return put_unless_overtaken(client.session(), request, value, {.meta = options.put.meta}, options.put.placement);
+  };
+  return made_persistent(client, unconditional, [&] {
+    return get_or_publish(client, unconditional, options.newer_than, deadline, nullptr, publish);
+  });
+}
+
+Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options) const {
+  return load(name, path, options, Persist::no);
+}
+
+Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options, Persist persist) const {
+  ClientState& client = ClientState::of(*this);
+  const wire::Put request = detail::put_request(name, options, false, persist);
+  return made_persistent(client, request, [&] { return get_or_load(client, request, path, options); });
 }
 
 }  // namespace tensord

@@ -66,6 +66,15 @@ Garbage BufferCache::remove_if(Locked lock, Predicate predicate) {
   return removed;
 }
 
+Garbage BufferCache::make_way_for(Locked lock, std::uint32_t pool, std::uint64_t length) {
+  if (large_misses_.is_recurring(length) || count_ == 0) return {};
+  Garbage removed = remove_if(lock, [pool](const PoolStorage& storage) {
+    return storage.pool() == pool && storage.size() >= kMiB && storage.segment().sparse;
+  });
+  for (const auto& storage : removed) holds_.give_back(lock, storage->hold());
+  return removed;
+}
+
 Garbage BufferCache::remove_revoked(Locked lock) {
   const std::uint64_t revocations = holds_.ledger().header().revocations.load(std::memory_order_acquire);
   if (std::exchange(revocations_seen_, revocations) == revocations) return {};

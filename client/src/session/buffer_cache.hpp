@@ -6,6 +6,7 @@
 
 #include "base/sizes.hpp"
 #include "session/hold_table.hpp"
+#include "session/size_history.hpp"
 
 namespace tensord::detail {
 
@@ -30,6 +31,9 @@ class BufferCache {
   // Returns a storage with one handle, or null if none fits. The caller must own the session too.
   PoolStorage* reuse(Locked lock, std::uint32_t pool, std::uint64_t length);
 
+  // Follows a miss of 1 MiB or more. Unless such sizes recur, it gives back the large buffers that the daemon can join
+  // and cut anew.
+  [[nodiscard]] Garbage make_way_for(Locked lock, std::uint32_t pool, std::uint64_t length);
   [[nodiscard]] Garbage remove_revoked(Locked lock);
   // Their holds are the caller's to give back.
   [[nodiscard]] Garbage remove_all(Locked lock);
@@ -50,6 +54,7 @@ class BufferCache {
   HoldTable& holds_;
   std::array<std::vector<PoolStorage*>, 4 * std::bit_width(kMaxBytes)> classes_;
   std::size_t count_ = 0;
+  SizeHistory large_misses_;
   std::uint64_t revocations_seen_ = 0;
 };
 

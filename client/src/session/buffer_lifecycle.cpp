@@ -12,15 +12,18 @@ std::shared_ptr<const MappedSegment> BufferLifecycle::map(Locked lock, const wir
   Mappings& mappings = mappings_(lock);
   if (!response.descriptors.empty()) mappings.limit_unused();
   std::vector<Fd> descriptors = std::move(response.descriptors);
+  std::shared_ptr<const MappedSegment> window;
   for (std::size_t index = 0; index < std::min(descriptors.size(), response.reply.attachments.size()); ++index) {
     const wire::Attachment& attachment = response.reply.attachments[index];
     if (index < response.mapped.size() && response.mapped[index]) {
       mappings.add(attachment, std::move(response.mapped[index]));
-    } else {
+    } else if (!attachment.sparse || !must_map_sparingly()) {
       mappings.add(attachment, std::move(descriptors[index]), pools_.list().at(attachment.pool));
+    } else if (attachment.segment == grant.segment && attachment.writable == grant.writable) {
+      window = mappings.add_window(attachment, std::move(descriptors[index]), pools_.list().at(attachment.pool), grant);
     }
   }
-  return mappings.map_cell(grant.pool, grant.cell) ? mappings.find(grant.segment, grant.writable) : nullptr;
+  return mappings.map_cell(grant.pool, grant.cell) ? mappings.find(grant) : nullptr;
 }
 
 PoolStorage* BufferLifecycle::take(Locked lock, std::shared_ptr<Session> owner, const wire::Grant& grant,
@@ -48,7 +51,7 @@ void BufferLifecycle::begin_borrowing(Locked lock, PoolStorage& storage, PoolSto
 void BufferLifecycle::add_spares(Locked lock, const std::shared_ptr<Session>& owner,
                                  std::span<const wire::Grant> spares) {
   for (const wire::Grant& spare : spares) {
-    auto segment = mappings_(lock).find(spare.segment, true);
+    auto segment = mappings_(lock).find(spare);
     if (closed_ || cache_.full(lock) || !segment || !mappings_(lock).map_cell(spare.pool, spare.cell)) {
       holds_.give_back(lock, spare.hold);
       continue;

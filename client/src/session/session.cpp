@@ -177,6 +177,7 @@ StorageRef Session::allocate(std::uint32_t pool, std::uint64_t length, Nanos tim
     release_finished();
     if (PoolStorage* cached = reuse(pool, length)) return StorageRef::adopt(cached);
   }
+  if (length >= kMiB) const Garbage in_the_way = cache_.make_way_for(lock(), pool, length);
   const std::uint32_t spares = forecast_(lock()).spares_for(length);
   Response response = call(wire::Allocate{pool, length, timeout, spares});
   const std::span<const wire::Grant> grants = grants_in(response.reply.result);

@@ -117,9 +117,17 @@ void Outgoing::freeze(bool confirmed) {
   for (const StorageRef& part : parts_) pool_storage_in(*part).freeze(confirmed);
 }
 
+void require_support(const Session& session, const wire::Put& request) {
+  if (request.persist && !session.has_feature(wire::kDisks))
+    fail(Code::unsupported, "this daemon is too old to keep names on a disk; upgrade it");
+}
+
+bool is_in_doubt(const Response& response) { return response.failed_with(Code::unavailable); }
+
 std::uint64_t put(Session& session, wire::Put request, const Value& value, const wire::Annotations& annotations,
                   const Placement& placement) {
   wire::check_name(request.name);
+  require_support(session, request);
   const TimeLimit limit(placement.timeout);
   Outgoing outgoing(session, value, annotations, placement);
   while (true) {
@@ -131,7 +139,7 @@ std::uint64_t put(Session& session, wire::Put request, const Value& value, const
     Response response = session.call(request);
     published = std::holds_alternative<wire::Published>(response.reply.result);
     if (published) return response.as<wire::Published>().revision;
-    freeze.dismiss();
+    if (!is_in_doubt(response)) freeze.dismiss();
     outgoing.replace_by_copies(response.as<wire::WritableElsewhere>().parts);
   }
 }

@@ -7,6 +7,7 @@ namespace tensord::detail {
 
 class ClientState;
 class Session;
+struct Response;
 
 // A value on its way to the daemon. Its tensors that are not in the session's pools are copied into one buffer there.
 class Outgoing {
@@ -47,6 +48,11 @@ class Outgoing {
   std::vector<StorageRef> parts_;
   wire::Content content_;
 };
+
+// Throws if the request is to persist, and the session's daemon would not notice.
+void require_support(const Session& session, const wire::Put& request);
+// Whether a Put that has had this reply may yet take effect.
+bool is_in_doubt(const Response& response);
 
 // `request` has the name and the conditions. Returns the revision.
 std::uint64_t put(Session& session, wire::Put request, const Value& value, const wire::Annotations& annotations,

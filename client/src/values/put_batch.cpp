@@ -20,15 +20,17 @@ std::uint64_t request_bytes_of(const wire::Put& put) {
 
 }  // namespace
 
-PutBatch::PutBatch(const PutOptions& options)
+PutBatch::PutBatch(const PutOptions& options, Persist persist)
     : options_(options),
+      persist_(persist),
       annotations_{.meta = options.meta},
       deadline_(later_by(monotonic_now(), from_seconds(options.placement.timeout.count()))) {}
 
 PutBatch::Item PutBatch::prepare(const std::string& name, const Value& value, Nanos timeout) const {
   Placement placement = options_.placement;
   placement.timeout = timeout == kNever ? kForever : Seconds(to_seconds(timeout));
-  Item item{.request = put_request(name, options_, options_.writable)};
+  Item item{.request = put_request(name, options_, options_.writable, persist_)};
+  require_support(*session_, item.request);
   item.request.conditional = !options_.replace;
   item.outgoing = std::make_unique<Outgoing>(*session_, value, annotations_, std::move(placement));
   item.request.value = item.outgoing->describe();
@@ -70,7 +72,7 @@ void PutBatch::publish_some() {
     for (std::size_t index = 0; index < count && !options_.writable; ++index) items_[index].outgoing->freeze(false);
   });
   Response response = count == 1 ? session_->call(std::move(batch.puts.front())) : session_->call(std::move(batch));
-  in_doubt.dismiss();
+  if (!is_in_doubt(response)) in_doubt.dismiss();
 
   if (const auto* contested = std::get_if<wire::WritableElsewhere>(&response.reply.result)) {
     Item& first = items_.front();

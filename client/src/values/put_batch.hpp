@@ -16,7 +16,7 @@ inline void require_some_served(std::size_t served, std::size_t sent) {
 // Collects values in the pools, and publishes them in order with as few requests as the limits allow. For one thread.
 class PutBatch {
  public:
-  explicit PutBatch(const PutOptions& options);
+  PutBatch(const PutOptions& options, Persist persist);
 
   // It may publish those that were added before.
   void add(Session& session, const std::string& name, const Value& value);
@@ -35,6 +35,7 @@ class PutBatch {
   void publish_some();
 
   const PutOptions& options_;
+  const Persist persist_;
   const wire::Annotations annotations_;
   const Nanos deadline_;
   Session* session_ = nullptr;

@@ -7,7 +7,7 @@
 
 namespace tensord::broker {
 
-// Serves Allocate. It tries pooled memory, then a new segment, then what the RoomMaker can take from others, and then
+// Serves Allocate. It tries pooled memory, then new memory, then what the RoomMaker can take from others, and then
 // waits. No buffer goes beyond a quota or a capacity, and the error of a full pool says who fills it.
 class Allocator {
  public:
@@ -25,11 +25,16 @@ class Allocator {
         limit_evictor_(limit_evictor) {}
 
   Outcome serve(Call& call, const wire::Allocate& allocate);
+  // For a buffer of the call's user, which must be made there at once. Throws when the call's time is up.
+  std::variant<Spot, Wait> find_room(Call& call, PoolId pool, std::uint64_t length, Nanos timeout);
 
  private:
+  using Refusal = std::optional<wire::Failure>;
+
   void require_that_it_can_ever_fit(const Demand& demand) const;
-  Outcome grow_pool(Call& call, const wire::Allocate& allocate, const Demand& demand,
-                    const std::optional<wire::Failure>& refusal);
+  RoomMaker::Result attempt(Call& call, const Demand& demand);
+  RoomMaker::Result add_segment(Call& call, const Demand& demand, const Refusal& refusal);
+  RoomMaker::Result add_range(Call& call, const Demand& demand, const Refusal& refusal);
   wire::Result grant(const Call& call, const wire::Allocate& allocate, Spot spot);
   [[nodiscard]] std::optional<Place> place_for_spare(ClientId client, const wire::Grant& first) const;
   [[nodiscard]] Wait wait_for_room(const Call& call, Nanos timeout, const Demand& demand,

@@ -11,11 +11,13 @@ namespace tensord::broker {
 
 Outcome Imports::serve(Call& call, const wire::Import& import) {
   access_.require(call, Right::write, import.pool);
-  limit_evictor_.make_room(call, {.holds = 1, .stored_bytes = sizeof(Buffer)});
+  const Addition addition{.holds = 1, .stored_bytes = sizeof(Buffer)};
+  limit_evictor_.choose(call, addition);
   if (import.size == 0 || import.size > kMaxBytes)
     fail(Code::invalid_argument, "cannot import ", import.size, " bytes");
   const ClientId watcher = watcher_of(import);
   make_room(call, import);
+  limit_evictor_.make_room(call, addition);
 
   const SegmentId segment = segments_.add(import.pool, import.size, false);
   context_.commit(SegmentCommitted{segment});
@@ -50,7 +52,8 @@ void Imports::make_room(Call& call, const wire::Import& import) {
          format_bytes(import.size), ": ", shortage, ". ", holders_.who_fills(pool, context_.peer_of(call.client)),
          "Release or remove something, or raise the limit");
   }
-  segments_.make_room(pool, import.size);
+  while (!segments_.make_room(pool, import.size)) {
+  }
 }
 
 // Empty if there is none.

@@ -3,47 +3,69 @@
 #include "base/fail.hpp"
 
 namespace tensord::broker {
+namespace {
 
-std::optional<Shortage> RoomMaker::in_quota(Call& call, const Demand& demand) {
+// Nothing if evicting could not help.
+std::optional<RoomMaker::Result> after(const Evictor::Result& eviction) {
+  if (const auto* wait = std::get_if<Wait>(&eviction)) return *wait;
+  return std::get<bool>(eviction) ? std::optional<RoomMaker::Result>(RoomMaker::StartOver{}) : std::nullopt;
+}
+
+}  // namespace
+
+RoomMaker::Result RoomMaker::in_quota(Call& call, const Demand& demand) {
   const auto fits = [&] { return demand.size <= limits_.quota_left(demand.pool, demand.uid); };
-  if (fits()) return std::nullopt;
+  if (fits()) return NoObstacle{};
   reclaimer_.take_back_cached(call, demand.pool, Sweep::user);
   while (!fits() && leftovers_.make_room_in(demand.pool)) collector_.free_unheld_buffers();
-  if (fits() || evictor_.evict_for_pool(demand)) return std::nullopt;
+  if (fits()) return NoObstacle{};
+  if (auto result = after(evictor_.evict_for_pool(call, demand))) return *result;
   return Shortage{
       cat("user ", demand.uid, " has reached its quota of ", format_bytes(*context_.config(demand.pool).quota))};
 }
 
-std::optional<Shortage> RoomMaker::in_descriptors_of_user(Call& call, const Demand& demand) {
-  // A slab's descriptor is charged to nobody.
-  if (demand.small) return std::nullopt;
-  const std::uint64_t limit = *limits_.limits_of(context_.peer_of(call.client)).descriptors;
-  if (limits_.descriptors_of(demand.uid) < limit) return std::nullopt;
+RoomMaker::Result RoomMaker::in_descriptors_of_user(Call& call, const Demand& demand) {
+  // The descriptor of a segment that is made for small buffers is charged to nobody.
+  if (demand.small) return NoObstacle{};
+  const std::uint64_t limit = *limits_.limits_of({.uid = demand.uid}).descriptors;
+  if (limits_.descriptors_of(demand.uid) < limit) return NoObstacle{};
   reclaimer_.take_back_cached(call, demand.pool, Sweep::user);
+  if (const auto spot = demand.sparse ? placement_.find_spot(demand) : std::nullopt) return *spot;
+  segments_.retire_empty_of(demand.uid);
   const std::uint64_t lacking = excess(limits_.descriptors_of(demand.uid) + 1, limit);
-  if (lacking == 0 || evictor_.evict({.uid = demand.uid, .own_segments = lacking})) return std::nullopt;
+  if (lacking == 0) return NoObstacle{};
+  if (auto result = after(evictor_.evict(call, {.uid = demand.uid, .pool = demand.pool, .own_segments = lacking})))
+    return *result;
   return Shortage{cat("user ", demand.uid, " has reached its limit of ", limit,
                       " descriptors (limits.descriptors in the daemon's config)"),
                   true};
 }
 
 // The system's memory and the daemon's descriptors are shared by all pools, so all of them give back what they can.
-RoomMaker::Result RoomMaker::in_system(Call& call, const Demand& demand, const std::optional<wire::Failure>& refusal) {
-  if (!refusal && limits_.descriptors_allow(1)) return NoObstacle{};
-  const std::size_t segments_before = context_.state().segments.size();
+RoomMaker::Result RoomMaker::in_system(Call& call, const Demand& demand, const std::optional<wire::Failure>& refusal,
+                                       std::uint64_t descriptors) {
+  const auto has_descriptors = [&] { return descriptors == 0 || limits_.descriptors_allow(descriptors); };
+  if (!refusal && has_descriptors()) return NoObstacle{};
+  const auto taken = [&] {
+    std::uint64_t bytes = context_.state().segments.size();
+    for (const PoolUsage& usage : context_.state().pools) bytes += usage.reserved;
+    return bytes;
+  };
+  const std::uint64_t taken_before = taken();
   reclaimer_.take_back_cached(call, demand.pool, Sweep::all_pools);
   // New holds are watched only in the pool where it waits, so each attempt must look at the others again.
   call.swept = Sweep::pool;
   if (const auto spot = placement_.find_spot(demand)) return *spot;
-  for (PoolId pool = 0; pool < context_.pool_count(); ++pool) segments_.retire_empty(pool);
+  for (PoolId pool = 0; pool < context_.pool_count(); ++pool) segments_.retire_unused(pool);
 
-  const bool still_refused = refusal && context_.state().segments.size() == segments_before;
-  if (!still_refused && limits_.descriptors_allow(1)) return NoObstacle{};
-  const Lack descriptors{.uid = demand.uid,
-                         .pool = demand.pool,
-                         .segments = excess(limits_.descriptors_in_use() + 1, context_.settings().descriptors),
-                         .gap = demand.small ? demand.size : 0};
-  if (still_refused ? evictor_.evict_for_system(demand) : evictor_.evict(descriptors)) return StartOver{};
+  const bool still_refused = refusal && taken() == taken_before;
+  if (!still_refused && has_descriptors()) return NoObstacle{};
+  const Lack lack{.uid = demand.uid,
+                  .pool = demand.pool,
+                  .segments = excess(limits_.descriptors_in_use() + 1, context_.settings().descriptors),
+                  .gap = demand.fills_gaps ? std::optional(demand) : std::nullopt};
+  if (auto result = after(still_refused ? evictor_.evict_for_system(call, demand) : evictor_.evict(call, lack)))
+    return *result;
   return Shortage{
       still_refused ? refusal->message : "the daemon is out of descriptors (raise its ulimit -n or LimitNOFILE)", true};
 }
@@ -57,7 +79,7 @@ RoomMaker::Result RoomMaker::in_capacity(Call& call, const Demand& demand) {
   }
   if (const auto spot = placement_.find_spot(demand)) return *spot;
   if (fits()) return NoObstacle{};
-  if (evictor_.evict_for_pool(demand)) return StartOver{};
+  if (auto result = after(evictor_.evict_for_pool(call, demand))) return *result;
   return Shortage{cat("it is full at its capacity of ", format_bytes(context_.config(demand.pool).capacity))};
 }
 

@@ -21,8 +21,10 @@ class RoomMaker {
   struct NoObstacle {};
   // Names were evicted, so every limit must be looked at again.
   struct StartOver {};
-  // A Spot is pooled memory that has come free meanwhile, which makes a new segment unnecessary.
-  using Result = std::variant<NoObstacle, Spot, StartOver, Shortage>;
+  // A Spot is pooled memory that has come free meanwhile, which makes new memory unnecessary. A Wait is for work that
+  // is under way, and does not count against the call's timeout.
+  using Result = std::variant<NoObstacle, Spot, StartOver, Shortage, Wait>;
+  static bool is_clear(const Result& result) { return std::holds_alternative<NoObstacle>(result); }
 
   RoomMaker(const Context& context, const Limits& limits, Segments& segments, const Placement& placement,
             Leftovers& leftovers, Collector& collector, Reclaimer& reclaimer, Evictor& evictor)
@@ -35,12 +37,14 @@ class RoomMaker {
         reclaimer_(reclaimer),
         evictor_(evictor) {}
 
-  // The user's limits apply to any new buffer.
-  std::optional<Shortage> in_quota(Call& call, const Demand& demand);
-  std::optional<Shortage> in_descriptors_of_user(Call& call, const Demand& demand);
+  Result in_quota(Call& call, const Demand& demand);
+  // For a large buffer that takes a segment.
+  Result in_descriptors_of_user(Call& call, const Demand& demand);
 
-  // These apply to a new segment. `refusal` is the system's answer to the call's previous one, if it was out of memory.
-  Result in_system(Call& call, const Demand& demand, const std::optional<wire::Failure>& refusal);
+  // These apply to new memory. `refusal` is the system's answer to the call's previous attempt, if it was out of
+  // memory.
+  Result in_system(Call& call, const Demand& demand, const std::optional<wire::Failure>& refusal,
+                   std::uint64_t descriptors);
   Result in_capacity(Call& call, const Demand& demand);
 
  private:

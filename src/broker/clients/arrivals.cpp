@@ -18,14 +18,14 @@ void Arrivals::admit_connection(const Peer& peer, std::uint64_t of_user, std::ui
   limits_.require_descriptors_for_connection(peer, own, all);
 }
 
-ClientId Arrivals::add(const Peer& peer, const std::string& secret, shared::Ledger ledger) {
+ClientId Arrivals::add(const Peer& peer, const std::string& secret, shared::Ledger ledger, bool knows_sparse) {
   access_.require_some_right(peer);
   descriptor_room_.make(peer, kDescriptorsPerClient, kDescriptorsPerClient);
   limits_.require_room_for_client(peer, false, 0);
-  return admit(peer, secret, ledger);
+  return admit(peer, secret, ledger, knows_sparse);
 }
 
-ClientId Arrivals::admit(const Peer& peer, const std::string& secret, shared::Ledger ledger) {
+ClientId Arrivals::admit(const Peer& peer, const std::string& secret, shared::Ledger ledger, bool knows_sparse) {
   const State& state = context_.state();
   if (secret.size() < 16 || secret.size() > 64 || state.client_by_secret.contains(secret)) {
     fail(Code::invalid_argument, "a client's secret must be 16 to 64 random bytes of its own");
@@ -33,7 +33,7 @@ ClientId Arrivals::admit(const Peer& peer, const std::string& secret, shared::Le
   if (state.lock_tokens.taken() == UINT16_MAX)
     fail(Code::out_of_memory, "a daemon has at most ", UINT16_MAX, " clients");
   const ClientId client = context_.next_id();
-  context_.commit(ClientAdded{client, peer, secret, state.lock_tokens.next() + 1, context_.now()});
+  context_.commit(ClientAdded{client, peer, secret, state.lock_tokens.next() + 1, context_.now(), knows_sparse});
   context_.attach_ledger(client, ledger);
   return client;
 }
@@ -44,17 +44,9 @@ ClientId Arrivals::fork(ClientId parent, const wire::Fork& fork, shared::Ledger 
   const Client& forker = context_.client(parent);
   descriptor_room_.make(forker.peer, kDescriptorsPerClient, kDescriptorsPerClient);
   limits_.require_room_for_client(forker.peer, true, std::uint64_t{fork.loans} + forker.slots.taken());
-  const ClientId child = admit(forker.peer, fork.secret, ledger);
-  forker.for_each_hold([&](const Hold& hold) {
-    if (ledger.read(hold.id).state == shared::HoldState::gone) return;
-    holds_.mark_shared(parent, hold.id);
-    context_.ledger(parent).set_flags(hold.id, shared::kWatched);
-    ledger.set_flags(hold.id, shared::kElsewhere | shared::kWatched);
-    // Marking a lent hold freezes it, so the hold is looked up again.
-    context_.commit(HoldAdded{child, hold.id, forker.find_hold(hold.id)->part});
-  });
+  const ClientId child = admit(forker.peer, fork.secret, ledger, forker.knows_sparse);
   borrowing_.inherit(parent, child, fork);
-  holds_.collect_releases(child);
+  inheritance_.begin(parent, child);
   return child;
 }
 
@@ -93,7 +85,11 @@ void Arrivals::publish() {
     ledgers.at(added->client).header().lock_token.store(added->lock_token, std::memory_order_release);
   }
   for (const auto& [parent, number] : std::exchange(forks_handled_, {})) {
-    if (ledgers.contains(parent)) ledgers.at(parent).header().forks_done.store(number, std::memory_order_release);
+    if (inheritance_.unfinished_with(parent) != 0) {
+      forks_handled_.emplace_back(parent, number);
+    } else if (ledgers.contains(parent)) {
+      ledgers.at(parent).header().forks_done.store(number, std::memory_order_release);
+    }
   }
 }
 

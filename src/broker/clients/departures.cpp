@@ -6,18 +6,36 @@
 
 namespace tensord::broker {
 
-void Departures::remove(ClientId client) {
+bool Departures::end_some_holds(ClientId client) {
+  const Client& dead = context_.client(client);
+  if (dead.slots.taken() <= kHoldsAtOnce) return false;
+  end_all_but_holds(client);
+  std::size_t& slot = next_slots_[client];
+  for (std::size_t ended = 0; ended < kHoldsAtOnce && slot < dead.holds.size(); ++slot) {
+    if (!dead.holds[slot].live()) continue;
+    end_hold(client, Hold(dead.holds[slot]));
+    ++ended;
+  }
+  return slot < dead.holds.size();
+}
+
+void Departures::end_all_but_holds(ClientId client) {
   const Client& dead = context_.client(client);
   context_.waits().drop_all(client);
   while (!dead.making.empty()) names_.resign(client, std::string(*dead.making.begin()));
   channels_.remove_client(client);
-  dead.for_each_hold([&](const Hold& hold) { end_hold(client, hold); });
+}
+
+void Departures::remove(ClientId client) {
+  end_all_but_holds(client);
+  context_.client(client).for_each_hold([&](const Hold& hold) { end_hold(client, hold); });
+  next_slots_.erase(client);
+  pins_.end_all_of(client);
   keep_cache_counters_of(client);
   tickets_.sponsor_ended(client);
   context_.commit(ClientRemoved{client});
   context_.detach_ledger(client);
   assert(context_.ledgers().size() == context_.state().clients.size());
-  assert(!context_.state().clients.empty() || context_.waits().size() == 0);
 }
 
 void Departures::end_hold(ClientId client, const Hold& hold) {

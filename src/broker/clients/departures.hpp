@@ -1,7 +1,8 @@
 #pragma once
 
+#include "broker/allocation/pins.hpp"
 #include "broker/channels/channels.hpp"
-#include "broker/objects/names.hpp"
+#include "broker/objects/name_editor.hpp"
 #include "broker/objects/tickets.hpp"
 #include "broker/pools/segments.hpp"
 
@@ -11,19 +12,23 @@ namespace tensord::broker {
 // shared or sent stays.
 class Departures {
  public:
-  Departures(Context& context, const Access& access, Segments& segments, Holds& holds, Names& names, Tickets& tickets,
-             Channels& channels)
+  Departures(Context& context, const Access& access, Segments& segments, Holds& holds, NameEditor& names,
+             Tickets& tickets, Channels& channels, Pins& pins)
       : context_(context),
         access_(access),
         segments_(segments),
         holds_(holds),
         names_(names),
         tickets_(tickets),
-        channels_(channels) {}
+        channels_(channels),
+        pins_(pins) {}
 
+  // Does a share of remove(). Returns false once the rest is no more than a share.
+  bool end_some_holds(ClientId client);
   void remove(ClientId client);
 
  private:
+  void end_all_but_holds(ClientId client);
   void end_hold(ClientId client, const Hold& hold);
   void keep_cache_counters_of(ClientId client);
 
@@ -31,9 +36,11 @@ class Departures {
   const Access& access_;
   Segments& segments_;
   Holds& holds_;
-  Names& names_;
+  NameEditor& names_;
   Tickets& tickets_;
   Channels& channels_;
+  Pins& pins_;
+  std::map<ClientId, std::size_t> next_slots_;  // Of those whose holds end in steps.
 };
 
 }  // namespace tensord::broker

@@ -55,11 +55,8 @@ void Context::tell(EndId end) {
 }
 
 void Context::shrink_tables() {
-  const auto shrink = [](auto& table) {
-    if (table.size() < table.bucket_count() / 8) table.rehash(2 * table.size() + 1);
-  };
-  shrink(state_.names);
-  shrink(state_.buffers);
+  state_.names.shrink();
+  state_.buffers.shrink();
 }
 
 }  // namespace tensord::broker

@@ -16,6 +16,9 @@ struct Counters {
     std::uint64_t misses = 0;
     std::uint64_t returned = 0;
     std::uint64_t evictions = 0;
+    std::uint64_t disk_writes = 0;
+    std::uint64_t disk_reads = 0;
+    std::uint64_t disk_drops = 0;
   };
 
   std::vector<Pool> pools;
@@ -59,6 +62,8 @@ class Context {
 
   [[nodiscard]] Nanos now() const { return now_; }
   void set_now(Nanos now) { now_ = now; }
+  // For a call with more work than one event should take. It goes on as soon as others have been served.
+  [[nodiscard]] Wait next_turn() const { return {{Topic::Kind::turn}, now_ + 1}; }
   [[nodiscard]] bool expired(const Call& call, Nanos timeout) const {
     return call.expired || now_ >= later_by(call.since, timeout);
   }

@@ -14,7 +14,7 @@ class Waits {
  public:
   void park(Call call, Wait wait);
   void wake(const Topic& topic);
-  // The same, and tells them why their segment could not be had.
+  // The same, and tells them why it has failed.
   void wake_refused(const Topic& topic, const wire::Failure& refusal);
   void wake_all();
   // Those that wait for the topic are due by then at the latest.

@@ -20,10 +20,11 @@ bool Borrowing::is_on_loan_to(const Call& call, LaneId lane, BufferId buffer) co
   return true;
 }
 
-Outcome Borrowing::serve(Call& call, const wire::Inspect& inspect) const {
+Outcome Borrowing::serve(Call& call, const wire::Inspect& inspect) {
   if (!is_on_loan_to(call, inspect.lane, inspect.buffer)) {
     fail(Code::not_found, "buffer ", inspect.buffer, " is not on loan to this client");
   }
+  holds_.note_mapped(call.client, inspect.buffer);
   wire::Grant grant = holds_.describe(Hold{.part = {inspect.buffer}});
   grant.frozen = true;
   return wire::Inspected{grant, inspect.again};
@@ -77,7 +78,7 @@ void Borrowing::inherit(ClientId parent, ClientId child, const wire::Fork& fork)
     if (ledger.read(hold).state == shared::HoldState::gone || !may_inherit(buffer)) continue;
     holds_.mark_all_shared(buffer);
     ledger.set_flags(hold, kBorrowedFlags);
-    context_.commit(HoldAdded{child, hold, {buffer}});
+    holds_.add(child, hold, {buffer});
     inherited.insert(buffer);
   }
   for (const BufferId buffer : inherited) holds_.collect_releases_on(buffer, child);

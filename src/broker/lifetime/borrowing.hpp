@@ -13,7 +13,7 @@ class Borrowing {
   Borrowing(Context& context, const Access& access, const Limits& limits, const LoanTracer& tracer, Holds& holds)
       : context_(context), access_(access), limits_(limits), tracer_(tracer), holds_(holds) {}
 
-  Outcome serve(Call& call, const wire::Inspect& inspect) const;
+  Outcome serve(Call& call, const wire::Inspect& inspect);
   Outcome serve(Call& call, const wire::Borrow& borrow);
 
   // Gives a forked child holds on the buffers that its parent has on loan, as if the parent had borrowed them just

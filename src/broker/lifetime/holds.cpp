@@ -45,8 +45,21 @@ wire::Grant Holds::grant(ClientId client, Part part) {
   context_.ledger(client).grant(
       hold.id, buffer.length,
       shared::kTouched | (buffer.daemon_refs > 0 ? shared::kElsewhere : 0) | (wanted ? shared::kWatched : 0));
-  context_.commit(HoldAdded{client, hold.id, part});
+  add(client, hold.id, part);
   return describe(hold);
+}
+
+void Holds::add(ClientId client, HoldId hold, Part part) {
+  note_mapped(client, part.buffer);
+  context_.commit(HoldAdded{client, hold, part});
+}
+
+// A client without the feature page-locks whole segments, and says nothing.
+void Holds::note_mapped(ClientId client, BufferId buffer) {
+  if (context_.client(client).knows_sparse) return;
+  const SegmentId id = context_.buffer(buffer).place.segment;
+  const Segment& segment = context_.segment(id);
+  if (segment.sparse && !segment.lockers.contains(client)) context_.commit(SegmentLocked{id, client, false});
 }
 
 void Holds::mark_shared(ClientId client, HoldId hold) {

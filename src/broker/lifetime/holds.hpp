@@ -6,6 +6,9 @@ namespace tensord::broker {
 
 class Loans;
 
+// How many holds one event adds or ends for a client that forks or has died. It takes a millisecond or two.
+inline constexpr std::size_t kHoldsAtOnce = 2048;
+
 // Clients' references to buffers, and their words in the ledgers.
 //
 // A client releases a hold by changing its ledger, which the daemon does not see at once. That matters only where the
@@ -29,6 +32,10 @@ class Holds {
   [[nodiscard]] wire::Grant describe(const Hold& hold) const;
   // A new hold. The buffer is new, or its other holds are already marked as shared.
   wire::Grant grant(ClientId client, Part part);
+  // The same for one that the client's ledger lists already.
+  void add(ClientId client, HoldId hold, Part part);
+  // Comes before the client is told where the buffer lies.
+  void note_mapped(ClientId client, BufferId buffer);
 
   // Comes before anyone else gains a reference to the hold's buffer.
   void mark_shared(ClientId client, HoldId hold);

@@ -1,21 +1,19 @@
 #pragma once
 
-#include "broker/lifetime/holds.hpp"
+#include "broker/disk/copies.hpp"
 #include "broker/policy/limits.hpp"
 
 namespace tensord::broker {
 
-// The name must exist.
-void remove_name(Context& context, Holds& holds, const std::string& name);
-
-// Keeps a user within its limits on names and on the daemon's memory, by removing its own evictable names: the least
-// recently used that nobody holds, and none unless that is enough. It frees no buffer itself.
+// Keeps a user within its limits on names and on the daemon's memory, by removing its own evictable names: first those
+// that are only on a disk, then the least recently used that nobody holds, and none unless that is enough. It frees no
+// buffer itself.
 class LimitEvictor {
  public:
   using Victims = std::vector<std::string>;
 
-  LimitEvictor(Context& context, const Limits& limits, Holds& holds)
-      : context_(context), limits_(limits), holds_(holds) {}
+  LimitEvictor(Context& context, const Limits& limits, Holds& holds, const Disks& disks, Copies& copies)
+      : context_(context), limits_(limits), holds_(holds), disks_(disks), copies_(copies) {}
 
   // Throws if the addition cannot be brought within the user's limits.
   void make_room(const Call& call, Addition addition) { evict(choose(call, addition)); }
@@ -27,9 +25,14 @@ class LimitEvictor {
   bool is_held(const std::vector<Part>& parts, ClientId caller);
 
  private:
+  bool choose_enough(ClientId caller, std::uint64_t names, std::uint64_t bytes, std::string_view spared,
+                     Victims& victims);
+
   Context& context_;
   const Limits& limits_;
   Holds& holds_;
+  const Disks& disks_;
+  Copies& copies_;
 };
 
 }  // namespace tensord::broker

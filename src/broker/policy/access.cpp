@@ -74,7 +74,9 @@ void Access::require_control_of_name(const Call& call, const std::string& name) 
          quote(config.name), ", and user ", peer.uid, " is not one");
   }
   const auto& names = context_.state().names;
-  if (const auto found = names.find(name); found != names.end() && found->second.value.owner != peer.uid) {
+  const auto found = names.find(name);
+  const Copy* copy = context_.state().disks.copy_of(name);
+  if (found != names.end() ? found->second.value.owner != peer.uid : copy != nullptr && copy->owner != peer.uid) {
     fail(Code::permission_denied, "the name ", quote(name), " belongs to another user; choose another name");
   }
 }

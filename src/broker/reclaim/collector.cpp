@@ -11,11 +11,10 @@ void Collector::free(BufferId id) {
   context_.waits().wake({Topic::Kind::room, segment.pool});
   const bool reusable = !segment.tainted && !context_.config(segment.pool).traits.foreign;
   if (reusable) ++context_.counters().pools[segment.pool].returned;
-  if (segment.buffers > 0) return;
-  if (reusable) {
-    segments_.keep(segment_id);
-  } else {
+  if (segment.buffers == 0 && segment.pending_ranges == 0 && !reusable) {
     segments_.retire(segment_id);
+  } else {
+    segments_.note_free(segment_id);
   }
 }
 

@@ -1,32 +1,38 @@
 #pragma once
 
-#include "broker/objects/limit_evictor.hpp"
-#include "broker/pools/placement.hpp"
+#include "broker/disk/spiller.hpp"
 #include "broker/reclaim/collector.hpp"
-#include "broker/reclaim/shortfall.hpp"
+#include "broker/reclaim/eviction.hpp"
 
 namespace tensord::broker {
 
-// Frees memory and descriptors by removing names that were put as evictable. It chooses the least recently used that
-// nobody holds, and removes them only if that is enough. Each method returns whether it has removed any.
+// Frees memory and descriptors by taking the names that allow it out of memory: to the pool's disk if it has one, and
+// otherwise for good.
 class Evictor {
  public:
-  Evictor(Context& context, const Segments& segments, LimitEvictor& names, Collector& collector)
-      : context_(context), segments_(segments), names_(names), collector_(collector) {}
+  // Whether it has freed enough, or what the call must wait for before it asks again.
+  using Result = std::variant<bool, Wait>;
+
+  Evictor(Context& context, const Segments& segments, LimitEvictor& names, Spiller& spiller, Collector& collector)
+      : context_(context), segments_(segments), names_(names), spiller_(spiller), collector_(collector) {}
 
   // Until the demand fits its user's quota and the pool's capacity.
-  bool evict_for_pool(const Demand& demand);
+  Result evict_for_pool(Call& call, const Demand& demand);
   // It is the system that lacks room, by an unknown amount, so this frees as much as the demand takes.
-  bool evict_for_system(const Demand& demand);
-  bool evict(const Lack& lack);
+  Result evict_for_system(Call& call, const Demand& demand);
+  Result evict(Call& call, const Lack& lack);
+  // For what cannot wait, and so cannot write to a disk.
+  bool evict_at_once(const Lack& lack);
 
  private:
   [[nodiscard]] Lack lack_of(const Demand& demand, std::uint64_t room) const;
   [[nodiscard]] bool is_hopeless(const Lack& lack) const;
+  [[nodiscard]] Result nothing_to_evict(PoolId pool) const;
 
   Context& context_;
   const Segments& segments_;
   LimitEvictor& names_;
+  Spiller& spiller_;
   Collector& collector_;
 };
 

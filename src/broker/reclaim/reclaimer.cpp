@@ -6,7 +6,6 @@
 namespace tensord::broker {
 
 Outcome Reclaimer::serve(Call& call, const wire::Trim& trim) {
-  wire::Trimmed trimmed;
   loans_.check_all_later();
   bool known = trim.pool.empty();
   for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
@@ -16,29 +15,35 @@ Outcome Reclaimer::serve(Call& call, const wire::Trim& trim) {
     const std::uint64_t reserved = context_.usage(pool).reserved;
     for (const auto& [client, ledger] : context_.ledgers()) {
       context_.client(client).for_each_hold([&, client = client, ledger = ledger](const Hold& hold) {
-        if (context_.buffer(hold.part.buffer).pool == pool) holds_.revoke(client, hold.id, ledger.read(hold.id));
+        const shared::HoldWord seen = ledger.read(hold.id);
+        if (seen.state != shared::HoldState::in_use && context_.buffer(hold.part.buffer).pool == pool)
+          holds_.revoke(client, hold.id, seen);
       });
     }
     collector_.free_unheld_buffers();
-    segments_.retire_empty(pool);
-    trimmed.bytes += reserved - context_.usage(pool).reserved;
+    const bool is_done = segments_.retire_unused(pool);
+    call.trimmed += reserved - context_.usage(pool).reserved;
+    if (!is_done) return context_.next_turn();
   }
   if (!known) throw wire::no_such_pool(trim.pool);
-  return trimmed;
+  return wire::Trimmed{call.trimmed};
 }
 
 // Once is enough for a call: the holds that remain are then watched, and so are new ones while it waits.
 void Reclaimer::take_back_cached(Call& call, PoolId pool, Sweep sweep) {
   if (call.swept >= sweep) return;
   call.swept = sweep;
-  const Uid uid = context_.peer_of(call.client).uid;
   loans_.check_all_later();
   loans_.collect_returns();
   for (const auto& entry : context_.state().clients) {
+    const shared::Ledger ledger = context_.ledger(entry.first);
     entry.second.for_each_hold([&](const Hold& hold) {
+      // Most need nothing, and the ledger is far quicker to read than their buffers are.
+      const shared::HoldWord seen = ledger.read(hold.id);
+      if (seen.state == shared::HoldState::in_use && seen.has(shared::kWatched | shared::kElsewhere)) return;
       const Buffer& buffer = context_.buffer(hold.part.buffer);
       if (buffer.daemon_refs > 0 || (sweep != Sweep::all_pools && buffer.pool != pool)) return;
-      if (sweep != Sweep::user || buffer.charged_to == uid) holds_.watch(entry.first, hold.id);
+      if (sweep != Sweep::user || buffer.charged_to == call.uid) holds_.watch(entry.first, hold.id);
     });
   }
   collector_.free_unheld_buffers();
@@ -81,7 +86,7 @@ void Reclaimer::enforce_settings() {
   }
   collector_.free_unheld_buffers();
   for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
-    if (context_.usage(pool).reserved > context_.config(pool).capacity) segments_.retire_empty(pool);
+    if (context_.usage(pool).reserved > context_.config(pool).capacity) segments_.retire_unused(pool);
   }
 }
 

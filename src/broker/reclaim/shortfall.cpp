@@ -1,19 +1,18 @@
 #include "broker/reclaim/shortfall.hpp"
 
-#include "broker/policy/limits.hpp"
-
 namespace tensord::broker {
 
 Shortfall::Shortfall(const State& state, const Lack& lack)
-    : state_(state), lack_(lack), oldest_bytes_left_(lack.gap != 0 ? std::min(lack.gap, lack.room) : lack.room) {}
+    : state_(state), lack_(lack), oldest_bytes_left_(lack.gap ? std::min(lack.gap->size, lack.room) : lack.room) {}
 
 bool Shortfall::eases_quota(const Buffer& buffer) const {
   return lack_.quota > 0 && buffer.pool == lack_.pool && buffer.charged_to == lack_.uid;
 }
 
 bool Shortfall::eases_own_segments(const Buffer& buffer) const {
-  return lack_.own_segments > 0 && buffer.charged_to == lack_.uid &&
-         buffer.size == state_.segments.at(buffer.place.segment).size;
+  if (lack_.own_segments == 0 || buffer.charged_to != lack_.uid) return false;
+  const Segment& segment = state_.segments.at(buffer.place.segment);
+  return !segment.sparse && buffer.size == segment.size;
 }
 
 bool Shortfall::eases_anyones(const Buffer& buffer) const {
@@ -42,36 +41,54 @@ void Shortfall::free(BufferId id) {
   }
 
   const Segment& segment = state_.segments.at(buffer.place.segment);
-  std::vector<BufferId>& freed = freed_[buffer.place.segment];
-  freed.push_back(id);
-  if (freed.size() == segment.buffers) {
-    if (in_pool) lack_.room = excess(lack_.room, segment.size);
-    lack_.segments = excess(lack_.segments, 1);
-    needed_.insert(freed.begin(), freed.end());
-  } else if (in_pool && lack_.gap != 0 && !segment.tainted) {
-    gap_ = gap_opened_by(buffer);
-    if (gap_) lack_.room = lack_.segments = 0;
+  const bool empties = ++freed_in_[buffer.place.segment] == segment.buffers && segment.pending_ranges == 0;
+  if (in_pool && !segment.tainted && (segment.sparse || !empties)) widen_gap(buffer, segment);
+  if (!empties || fitting_gap_) return;
+  const bool gives_pages = segment.sparse && !segment.is_kept() && !segment.tainted;
+  if (in_pool && !gives_pages) lack_.room = excess(lack_.room, segment.sparse ? segment.reserved : segment.size);
+  lack_.segments = excess(lack_.segments, 1);
+  emptied_.insert(buffer.place.segment);
+}
+
+void Shortfall::widen_gap(const Buffer& buffer, const Segment& segment) {
+  const bool gives_pages = segment.sparse && !segment.is_kept() && lack_.room > 0;
+  const bool takes_demand = lack_.gap && (segment.sparse ? lack_.gap->sparse : lack_.gap->small);
+  const Range range{buffer.place, buffer.size};
+  if ((!gives_pages && !takes_demand) || gaps_.overlaps(range)) return;
+
+  const PoolUsage& usage = state_.pools[buffer.pool];
+  const FreeRanges& present = segment.sparse ? usage.sparse.gaps_of(segment) : usage.gaps;
+  std::uint64_t pages_before = gaps_.bytes_in_whole_pages();
+  for (const Place beside : {Place{range.place.segment, range.place.offset - 1}, range.end()}) {
+    const std::optional<Range> gap = present.around(beside);
+    if (!gap || gaps_.overlaps(*gap)) continue;
+    gaps_.add(gap->place, gap->size);
+    pages_before += gap->whole_pages().size;
+  }
+  gaps_.add(range.place, range.size);
+
+  const Range merged = gaps_.around(range.place).value_or(range);
+  if (takes_demand && merged.aligned(lack_.gap->alignment).size >= lack_.gap->size) {
+    // The buffer alone may do.
+    const Range own = range.aligned(lack_.gap->alignment);
+    fitting_gap_ = {(own.size >= lack_.gap->size ? own : merged.aligned(lack_.gap->alignment)).place, lack_.gap->size};
+    lack_.room = lack_.segments = 0;
+  } else if (gives_pages) {
+    lack_.room = excess(lack_.room, gaps_.bytes_in_whole_pages() - pages_before);
+    takes_pages_ = true;
   }
 }
 
-std::optional<Place> Shortfall::gap_opened_by(const Buffer& buffer) {
-  // A cache of equal values never pays for the copy.
-  if (buffer.size >= lack_.gap) return buffer.place;
-  if (!gaps_) gaps_ = state_.pools[buffer.pool].gaps;
-  gaps_->add(buffer.place, buffer.size);
-  return gaps_->find(lack_.gap);
-}
-
-std::set<BufferId> Shortfall::buffers_to_free() const {
-  std::set<BufferId> buffers = needed_;
-  const auto beside_gap = gap_ ? freed_.find(gap_->segment) : freed_.end();
-  if (!gap_ || beside_gap == freed_.end()) return buffers;
-  for (const BufferId id : beside_gap->second) {
-    const Buffer& buffer = state_.buffers.at(id);
-    if (buffer.place.offset < gap_->offset + lack_.gap && gap_->offset < buffer.place.offset + buffer.size)
-      buffers.insert(id);
-  }
-  return buffers;
+bool Shortfall::needs(BufferId id) const {
+  const Buffer& buffer = state_.buffers.at(id);
+  const Range range{buffer.place, buffer.size};
+  if (needed_.contains(id)) return true;
+  if (fitting_gap_) return fitting_gap_->overlaps(range);
+  if (emptied_.contains(buffer.place.segment)) return true;
+  const Segment& segment = state_.segments.at(buffer.place.segment);
+  if (!takes_pages_ || !segment.sparse || segment.is_kept()) return false;
+  const Range pages = gaps_.around(range.place).value_or(Range()).whole_pages();
+  return pages.size != 0 && pages.overlaps(range);
 }
 
 }  // namespace tensord::broker

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "broker/state/state.hpp"
+#include "broker/pools/placement.hpp"
 
 namespace tensord::broker {
 
@@ -11,17 +11,17 @@ struct Lack {
   // Only the user's own names can make up for these: its quota in the pool, and its descriptors.
   std::uint64_t quota = 0;
   std::uint64_t own_segments = 0;
-  // Anyone's can for these: bytes of the pool's segments, and segments of any pool.
+  // Anyone's can for these: bytes of the pool's capacity, and segments of any pool.
   std::uint64_t room = 0;
   std::uint64_t segments = 0;
-  // The size of a gap in one of the pool's slabs that would do instead of those two, or 0.
-  std::uint64_t gap = 0;
+  // If set, a gap that takes this allocation would do instead of those two.
+  std::optional<Demand> gap{};
 };
 
 // Works out what would still be lacking if certain buffers were freed, and which of them it takes in the end. It
-// changes nothing.
+// changes nothing. If the state changes between calls, its answers are merely less exact.
 //
-// A slab gives room only once all of it is free, so most of the old buffers in other slabs would go for nothing. Of
+// Room comes by whole pages, and in a slab only once all of that is free, so many old buffers could go for nothing. Of
 // those it takes just as many bytes as are lacking, the oldest first, so that they do not stay for ever.
 class Shortfall {
  public:
@@ -35,23 +35,25 @@ class Shortfall {
 
   // Call it in the order of their last use.
   void free(BufferId id);
-  // Once it is made up.
-  [[nodiscard]] std::set<BufferId> buffers_to_free() const;
+  // Once it is made up: whether this buffer, which must still exist, is among those that it takes.
+  [[nodiscard]] bool needs(BufferId id) const;
 
  private:
   [[nodiscard]] bool eases_quota(const Buffer& buffer) const;
   [[nodiscard]] bool eases_own_segments(const Buffer& buffer) const;
   [[nodiscard]] bool eases_anyones(const Buffer& buffer) const;
-  [[nodiscard]] std::optional<Place> gap_opened_by(const Buffer& buffer);
+  void widen_gap(const Buffer& buffer, const Segment& segment);
 
   const State& state_;
   Lack lack_;
   std::uint64_t oldest_bytes_left_;
   std::set<BufferId> needed_;
-  // Those that are needed only if their segment is emptied, or they lie in the gap.
-  std::map<SegmentId, std::vector<BufferId>> freed_;
-  std::optional<FreeRanges> gaps_;
-  std::optional<Place> gap_;
+  std::map<SegmentId, std::uint64_t> freed_in_;
+  std::set<SegmentId> emptied_;
+  // The gaps that the freed buffers would make, with the present ones beside them.
+  FreeRanges gaps_;
+  bool takes_pages_ = false;
+  std::optional<Range> fitting_gap_;
 };
 
 }  // namespace tensord::broker

@@ -12,6 +12,10 @@ Outcome HolderReport::serve(Call& call, const wire::ListClients& list) const {
   std::set<BufferId> of_name;
   if (!list.holding.empty()) {
     const auto name = state.names.find(list.holding);
+    if (const Copy* copy = state.disks.copy_of(list.holding); copy != nullptr && name == state.names.end()) {
+      access_.require(call, Right::read, copy->pool);
+      return wire::Clients{};
+    }
     if (name == state.names.end()) throw wire::no_such_name(list.holding);
     access_.require(call, Right::read, name->second.value);
     for (const Part& part : name->second.value.parts) of_name.insert(part.buffer);
@@ -95,7 +99,10 @@ std::string HolderReport::who_fills(PoolId pool, const Peer& asker) const {
   const auto in_pool = [pool](BufferId /*id*/, const Buffer& buffer) { return buffer.pool == pool; };
   for (const auto& entry : state.clients) {
     const Peer& peer = entry.second.peer;
-    consider(describe(entry.first, in_pool).held_bytes,
+    // The quick sum has its cache in it, and each hold on a buffer.
+    const auto held = entry.second.held_bytes.find(pool);
+    const bool has_many = entry.second.holds.size() > kMostCompared && held != entry.second.held_bytes.end();
+    consider(has_many ? held->second : describe(entry.first, in_pool).held_bytes,
              [&] { return cat("pid ", peer.pid, " ", quote(peer.command), " of user ", peer.uid); });
   }
 

@@ -44,7 +44,7 @@ wire::PoolRecord PoolReport::record_of(PoolId pool) const {
           .reserved_bytes = usage.reserved + (stale_bytes ? stale_bytes(pool) : 0),
           .used_bytes = usage.length_of_buffers,
           .buffers = usage.cells.taken(),
-          .pooled_bytes = usage.unused + usage.gaps.bytes(),
+          .pooled_bytes = usage.unused + usage.bytes_in_gaps(),
           .hits = counters.hits,
           .misses = counters.misses,
           .returned = counters.returned};
@@ -60,11 +60,13 @@ void PoolReport::add_cache_of(ClientId client, const std::set<BufferId>& lent,
     records[pool].returned += ledger.header().counters[pool].returned.load(std::memory_order_relaxed);
   }
   context_.client(client).for_each_hold([&](const Hold& hold) {
+    const shared::HoldWord seen = ledger.read(hold.id);
+    if (seen.state == shared::HoldState::in_use && seen.has(shared::kElsewhere)) return;
     const Buffer& buffer = context_.buffer(hold.part.buffer);
     if (buffer.daemon_refs > 0 || buffer.holds.size() > 1) return;
     wire::PoolRecord& record = records[buffer.pool];
     record.used_bytes -= buffer.length;
-    if (ledger.read(hold.id).state == shared::HoldState::in_use || lent.contains(hold.part.buffer)) {
+    if (seen.state == shared::HoldState::in_use || lent.contains(hold.part.buffer)) {
       record.used_bytes += std::min(ledger.entry(hold.id).length.load(std::memory_order_relaxed), buffer.size);
     } else {
       record.pooled_bytes += buffer.size;

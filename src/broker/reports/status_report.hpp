@@ -1,5 +1,6 @@
 #pragma once
 
+#include "broker/disk/disks.hpp"
 #include "broker/metrics_snapshot.hpp"
 #include "broker/policy/limits.hpp"
 #include "broker/reports/channel_report.hpp"
@@ -10,9 +11,9 @@ namespace tensord::broker {
 // The daemon as a whole: a few totals for a status, and all that the asker may see for metrics.
 class StatusReport {
  public:
-  StatusReport(const Context& context, const Access& access, const Limits& limits, PoolReport& pools,
-               const ChannelReport& channels)
-      : context_(context), access_(access), limits_(limits), pools_(pools), channels_(channels) {}
+  StatusReport(const Context& context, const Access& access, const Limits& limits, const Disks& disks,
+               PoolReport& pools, const ChannelReport& channels)
+      : context_(context), access_(access), limits_(limits), disks_(disks), pools_(pools), channels_(channels) {}
 
   // The server adds what it knows of its own process.
   [[nodiscard]] Outcome serve(Call& call, const wire::GetStatus& status) const;
@@ -23,6 +24,7 @@ class StatusReport {
   const Context& context_;
   const Access& access_;
   const Limits& limits_;
+  const Disks& disks_;
   PoolReport& pools_;
   const ChannelReport& channels_;
 };

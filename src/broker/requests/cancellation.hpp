@@ -1,7 +1,7 @@
 #pragma once
 
 #include "broker/channels/channels.hpp"
-#include "broker/objects/names.hpp"
+#include "broker/objects/name_editor.hpp"
 
 namespace tensord::broker {
 
@@ -9,7 +9,7 @@ namespace tensord::broker {
 // that answer gave it, since it will never use or release that.
 class Cancellation {
  public:
-  Cancellation(Context& context, Holds& holds, Names& names, Channels& channels)
+  Cancellation(Context& context, Holds& holds, NameEditor& names, Channels& channels)
       : context_(context), holds_(holds), names_(names), channels_(channels) {}
 
   void serve(ClientId client, const wire::Cancel& cancel);
@@ -28,7 +28,7 @@ class Cancellation {
 
   Context& context_;
   Holds& holds_;
-  Names& names_;
+  NameEditor& names_;
   Channels& channels_;
 };
 

@@ -57,7 +57,8 @@ void Dispatcher::receive(ClientId client, wire::Request&& request) {
       if constexpr (kIsOneWay<Message>) handler_of<Message>(handlers_).serve(client, message);
     };
     std::visit(serve, request.call);
-  } else if (!once_only_.answer_again(client, request) && !context_.waits().has(client, request.id)) {
+  } else if (!once_only_.answer_again(client, request) && !context_.waits().has(client, request.id) &&
+             !context_.state().disks.requests.contains({client, request.id})) {
     run({.client = client,
          .id = request.id,
          .message = std::move(request.call),
@@ -70,6 +71,10 @@ void Dispatcher::receive(ClientId client, wire::Request&& request) {
 bool Dispatcher::serve_next_due() {
   std::optional<Call> call = context_.waits().next_due(context_.now());
   if (!call) return false;
+  if (call->client == 0) {
+    if (std::optional<Wait> wait = fetch_room_.serve(*call)) context_.waits().park(std::move(*call), std::move(*wait));
+    return true;
+  }
   const auto& on_woken = context_.settings().on_woken;
   if (on_woken) on_woken(&*call);
   run(std::move(*call));
@@ -89,6 +94,7 @@ void Dispatcher::run(Call&& call) {
   try {
     Outcome outcome = std::visit(serve, call.message);
     if (auto* result = std::get_if<wire::Result>(&outcome)) return once_only_.answer(call, std::move(*result));
+    if (std::holds_alternative<Deferred>(outcome)) return;
     if (const std::uint64_t limit = context_.settings().limits.waits; context_.waits().count(call.uid) >= limit) {
       refuse_at_limit(call.uid, cat(limit, " calls waiting at once"), "waits", "wait for less");
     }

@@ -16,22 +16,27 @@ constexpr std::uint64_t kFewAnswerBytes = 64 * kKiB;
 
 void OnceOnly::answer(const Call& call, wire::Result result) {
   assert(is_answer_to(call.message, result));
-  if (takes_effect(call.message) && !std::holds_alternative<wire::Failure>(result)) keep(call, result);
+  if (takes_effect(call.message) && !std::holds_alternative<wire::Failure>(result)) keep(call.client, call.id, result);
   context_.output().answers.push_back({call.client, call.id, std::move(result)});
 }
 
+void OnceOnly::answer_deferred(ClientId client, RequestId request, wire::Result result) {
+  if (!std::holds_alternative<wire::Failure>(result)) keep(client, request, result);
+  context_.output().answers.push_back({client, request, std::move(result)});
+}
+
 // A client that acknowledges nothing loses its oldest answers.
-void OnceOnly::keep(const Call& call, const wire::Result& result) {
-  const Client& client = context_.client(call.client);
+void OnceOnly::keep(ClientId id, RequestId request, const wire::Result& result) {
+  const Client& client = context_.client(id);
   const auto too_large = [&] {
     return client.answer_bytes > kMaxAnswerBytes ||
            (client.answer_bytes > kFewAnswerBytes &&
             context_.state().usage_of(client.peer.uid).answer_bytes > context_.settings().limits.queued_bytes);
   };
   while (client.answers.size() >= wire::kMaxRememberedReplies || too_large()) {
-    context_.commit(AnswerForgotten{call.client, client.answers.begin()->first});
+    context_.commit(AnswerForgotten{id, client.answers.begin()->first});
   }
-  context_.commit(AnswerKept{call.client, call.id, result});
+  context_.commit(AnswerKept{id, request, result});
 }
 
 bool OnceOnly::answer_again(ClientId client, const wire::Request& request) {

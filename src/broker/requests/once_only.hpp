@@ -13,6 +13,8 @@ class OnceOnly {
 
   // Adds the answer to the output, and keeps it if the table of requests says so.
   void answer(const Call& call, wire::Result result);
+  // The same for a request that a change has kept waiting.
+  void answer_deferred(ClientId client, RequestId request, wire::Result result);
   // Returns whether there was a kept answer to give again.
   bool answer_again(ClientId client, const wire::Request& request);
   void acknowledge(ClientId client, const std::vector<RequestId>& received);
@@ -20,7 +22,7 @@ class OnceOnly {
   bool take_one_way(ClientId client, std::uint64_t number);
 
  private:
-  void keep(const Call& call, const wire::Result& result);
+  void keep(ClientId id, RequestId request, const wire::Result& result);
 
   Context& context_;
   BufferMaker& buffer_maker_;

@@ -9,11 +9,27 @@ void Recovery::restore(State state, const RecoveredResources& resources) {
   context_.restore(std::move(state), resources.ledgers);
   // Before any hold ends, since its loans may have to be taken over.
   for (const auto& [link, memory] : resources.links) channels_.attach_link(link, memory);
-  for (const SegmentId segment : resources.lost) segments_.taint(segment);
+  end_work_in_memory();
+  for (const SegmentId segment : resources.lost) {
+    if (context_.state().segments.contains(segment)) segments_.taint(segment);
+  }
   for (const SegmentId segment : resources.in_doubt) segments_.taint(segment);
+  for (const auto& entry : context_.state().clients) inheritance_.finish_with(entry.first);
   for (const auto& entry : context_.state().clients) reconcile_holds(entry.first);
   reconcile_loans();
   if (!resources.lost.empty()) remove_values_in(resources.lost);
+}
+
+// Nobody knows how far the previous daemon's workers had got.
+void Recovery::end_work_in_memory() {
+  const State& state = context_.state();
+  while (!state.disks.fetches.empty()) fetches_.abandon(state.disks.fetches.begin()->first);
+  for (const PoolUsage& usage : state.pools) {
+    while (!usage.sparse.pending.empty()) {
+      const auto [id, range] = *usage.sparse.pending.begin();
+      segments_.failed(range.place.segment, id, {});
+    }
+  }
 }
 
 void Recovery::sort_empty_segments(const std::set<SegmentId>& lost) {
@@ -24,8 +40,11 @@ void Recovery::sort_empty_segments(const std::set<SegmentId>& lost) {
         context_.usage(segment.pool).reserved > config.capacity) {
       segments_.retire(id);
     } else {
-      segments_.keep(id);
+      segments_.note_free(id);
     }
+  }
+  for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
+    if (context_.usage(pool).reserved > context_.config(pool).capacity) segments_.retire_unused(pool);
   }
   if (!context_.state().segments.empty()) segments_.start_aging();
 }

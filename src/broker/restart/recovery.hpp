@@ -1,6 +1,7 @@
 #pragma once
 
 #include "broker/channels/channels.hpp"
+#include "broker/clients/inheritance.hpp"
 #include "broker/objects/gradients.hpp"
 #include "broker/objects/names.hpp"
 #include "broker/objects/tickets.hpp"
@@ -20,7 +21,8 @@ namespace tensord::broker {
 class Recovery {
  public:
   Recovery(Context& context, const Access& access, Segments& segments, const LinkMemory& memory, Holds& holds,
-           Loans& loans, Names& names, Tickets& tickets, Gradients& gradients, Leftovers& leftovers, Channels& channels)
+           Loans& loans, Names& names, Tickets& tickets, Gradients& gradients, Leftovers& leftovers, Channels& channels,
+           Fetches& fetches, Inheritance& inheritance)
       : context_(context),
         access_(access),
         segments_(segments),
@@ -31,13 +33,16 @@ class Recovery {
         tickets_(tickets),
         gradients_(gradients),
         leftovers_(leftovers),
-        channels_(channels) {}
+        channels_(channels),
+        fetches_(fetches),
+        inheritance_(inheritance) {}
 
   void restore(State state, const RecoveredResources& resources);
   // Follows, once unheld buffers have been freed: retires the empty segments that cannot be used, and ages the others.
   void sort_empty_segments(const std::set<SegmentId>& lost);
 
  private:
+  void end_work_in_memory();
   void reconcile_holds(ClientId client);
   void reconcile_loans();
   void remove_values_in(const std::set<SegmentId>& lost);
@@ -53,6 +58,8 @@ class Recovery {
   Gradients& gradients_;
   Leftovers& leftovers_;
   Channels& channels_;
+  Fetches& fetches_;
+  Inheritance& inheritance_;
 };
 
 }  // namespace tensord::broker

@@ -15,7 +15,8 @@ bool client_can_go(const State& state, ClientId id) {
     if (!link.closed() || !channels.takeovers_in(lane).empty()) return false;
     if (shared::lender_of(lane) == Side::sender) for_links += ChannelState::descriptors_for(link);
   }
-  return client.slots.taken() == 0 && client.making.empty() && values_under(channels.ends_by_client, id).empty() &&
+  return client.slots.taken() == 0 && client.making.empty() && client.locked_segments.empty() &&
+         client.held_bytes.empty() && !state.forks.contains(id) && values_under(channels.ends_by_client, id).empty() &&
          client.channel_descriptors == for_links && (!client.answers.empty() || client.answer_bytes == 0);
 }
 
@@ -36,7 +37,8 @@ bool leaves_nothing_behind(const State& state, const Record& record) {
     return state.clients.at(dropped->client).find_hold(dropped->hold) != nullptr;
   }
   if (const auto* retired = std::get_if<SegmentRetired>(&record)) {
-    return state.segments.at(retired->segment).buffers == 0;
+    const Segment& segment = state.segments.at(retired->segment);
+    return segment.buffers == 0 && segment.pending_ranges == 0;
   }
   if (const auto* removed = std::get_if<EndRemoved>(&record)) {
     return values_under(channels.links_by_end, removed->end).empty();
@@ -51,30 +53,33 @@ bool leaves_nothing_behind(const State& state, const Record& record) {
 bool users_are_settled(const State& state) {
   const bool no_channels = state.channels.ends.empty() && state.channels.links.empty();
   for (const auto& [uid, usage] : state.users) {
-    const auto is_charged = [uid = uid](const PoolUsage& pool) { return pool.charged.contains(uid); };
     if (usage.clients == 0 && (usage.holds | usage.making | usage.answer_bytes | usage.channel_descriptors) != 0) {
       return false;
     }
-    if (usage.segments != 0 && std::ranges::none_of(state.pools, is_charged)) return false;
+    if (usage.segments != 0 && state.segments.empty()) return false;
     if (usage.channel_descriptors != 0 && no_channels) return false;
-    if ((usage.clients != 0 && state.clients.empty()) || (usage.names != 0 && state.names.empty()) ||
+    if ((usage.clients != 0 && state.clients.empty()) || (usage.names != 0 && state.name_count() == 0) ||
         (usage.tickets != 0 && state.tickets.empty())) {
       return false;
     }
   }
-  // Gradients are not counted by user.
-  return !state.gradients.empty() || std::ranges::all_of(state.stored_bytes, [&](const auto& entry) {
-    const UserUsage usage = state.usage_of(entry.first);
-    return usage.names != 0 || usage.tickets != 0;
-  });
+  // Gradients and changes are not counted by user.
+  return !state.gradients.empty() || !state.disks.changes.empty() ||
+         std::ranges::all_of(state.stored_bytes, [&](const auto& entry) {
+           const UserUsage usage = state.usage_of(entry.first);
+           return usage.names != 0 || usage.tickets != 0;
+         });
 }
 
 bool pools_are_settled(const State& state) {
   return std::ranges::all_of(state.pools, [&](const PoolUsage& pool) {
-    if (pool.cells.taken() != 0) return pool.unused + pool.gaps.bytes() + pool.length_of_buffers <= pool.reserved;
+    if (state.disks.copies.empty() && state.disks.changes.empty() && pool.disk != DiskUsage{pool.disk.visit})
+      return false;
+    if (pool.cells.taken() != 0) return pool.unused + pool.bytes_in_gaps() + pool.length_of_buffers <= pool.reserved;
     return pool.charged.empty() && pool.length_of_buffers == 0 && pool.evictable_refs == 0 &&
            pool.evictable_bytes == 0 && pool.stored_bytes == 0 && pool.gaps.bytes() == 0 &&
-           pool.unused == pool.reserved && (pool.reserved == 0 ? pool.empty_segments.empty() : !state.segments.empty());
+           pool.unused + pool.sparse.committed.bytes() == pool.reserved &&
+           (pool.reserved == 0 ? pool.empty_segments.empty() : !state.segments.empty());
   });
 }
 
@@ -84,9 +89,14 @@ bool indexes_are_settled(const State& state) {
   };
   const ChannelState& channels = state.channels;
   return empty_with(state.clients, state.client_by_secret, state.makers, channels.ends) &&
-         empty_with(state.names, state.sorted_names, state.name_expiries, state.evictable_names) &&
+         empty_with(state.names, state.sorted_names, state.name_expiries, state.evictable_names,
+                    state.persistent_names) &&
+         empty_with(state.disks.copies, state.disks.expiries) &&
+         state.disks.only_on_disk <= state.disks.copies.size() &&
+         empty_with(state.disks.changes, state.disks.changes_by_name, state.disks.requests) &&
          empty_with(state.tickets, state.ticket_expiries, state.sponsored_tickets, state.last_claims) &&
-         empty_with(state.buffers, state.names, state.tickets, state.gradients, channels.takeovers) &&
+         empty_with(state.buffers, state.names, state.tickets, state.gradients, channels.takeovers,
+                    state.disks.fetches) &&
          empty_with(channels.ends, channels.ends_by_channel, channels.ends_by_client, channels.links_by_end) &&
          empty_with(channels.links, channels.by_lender, channels.takeovers, channels.takeovers_by_buffer) &&
          state.lock_tokens.taken() == state.clients.size() && channels.closed_links <= channels.links.size();

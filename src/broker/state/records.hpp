@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -14,10 +15,12 @@
 // decision left to make: each carries the ids and places that were chosen.
 namespace tensord::broker {
 
-// Clients, segments and buffers draw their ids from one counter, which never goes back.
+// Clients, segments, ranges, buffers and changes draw their ids from one counter, which never goes back.
 using ClientId = std::uint64_t;
 using SegmentId = std::uint64_t;
+using RangeId = std::uint64_t;
 using BufferId = std::uint64_t;
+using ChangeId = std::uint64_t;
 using PoolId = std::uint32_t;
 using RequestId = std::uint64_t;
 using Uid = std::uint32_t;
@@ -55,9 +58,55 @@ struct Name {
   Nanos since = 0;
   Nanos expiry = kNever;
   bool evictable = false;
-  Nanos used = 0;  // When it was last put or got, if it is evictable.
+  Nanos used = 0;  // When it was last put or got, if it may leave memory.
+  bool persistent = false;
 
+  [[nodiscard]] bool may_leave_memory() const { return evictable || persistent; }
   bool operator==(const Name&) const = default;
+};
+
+// A name's value on a pool's disk. It is frozen, and either persistent or evictable.
+struct Copy {
+  PoolId pool = 0;
+  std::uint64_t revision = 0;
+  Uid owner = 0;
+  std::vector<std::uint64_t> lengths;  // Of its parts.
+  wire::Content content;
+  Nanos since = 0;  // From before the machine started, it has wrapped around.
+  Nanos expiry = kNever;
+  bool persistent = false;
+  Nanos used = 0;  // When the name was last used, as of when it left memory.
+
+  bool operator==(const Copy&) const = default;
+};
+
+// What one change of a disk does for one name.
+struct ChangeItem {
+  std::string name;
+  std::optional<Name> entry;  // The name's value afterwards. Its buffers are held meanwhile.
+  bool writes = false;        // Whether that value goes to the disk.
+  std::uint64_t erases = 0;   // The revision of a copy that goes, or 0.
+
+  bool operator==(const ChangeItem&) const = default;
+};
+
+// One transaction on a pool's disk. It is in the journal before it starts, so that the next daemon can do it again.
+struct Change {
+  enum class Kind : std::uint8_t {
+    request,  // The names change once it is durable, and `answer` then goes to the client.
+    spill,    // The names are written, and then leave memory.
+    drop,     // The copies are gone already, and the disk follows. It is tried again until it succeeds.
+  };
+
+  Kind kind = Kind::request;
+  PoolId pool = 0;
+  std::vector<ChangeItem> items;
+  ClientId client = 0;
+  RequestId request = 0;
+  wire::Result answer;
+  std::vector<HoldId> frozen;  // The client's holds that become writable again if it fails.
+
+  bool operator==(const Change&) const = default;
 };
 
 struct Ticket {
@@ -86,6 +135,15 @@ struct ClientAdded {
   std::string secret;
   std::uint32_t lock_token;
   Nanos since;
+  bool knows_sparse = false;  // It has the feature "sparse".
+};
+// The child is getting its parent's holds, over several events.
+struct ForkBegun {
+  ClientId child;
+  ClientId parent;
+};
+struct ForkFinished {
+  ClientId child;
 };
 struct PeerChanged {
   ClientId client;
@@ -101,18 +159,21 @@ struct ClientRemoved {
   ClientId client;
 };
 
-// Asks the server to create and commit the segment.
+// Asks the server to create the segment and, unless it is sparse, to commit it.
 struct SegmentAdded {
   SegmentId segment;
   PoolId pool;
   std::uint64_t size;
+  bool sparse = false;
+  std::optional<Uid> maker{};
 };
 struct SegmentCommitted {
   SegmentId segment;
 };
-// Only in a snapshot: it is empty, but no longer all zeros.
+// Only in a snapshot: it is no longer all zeros.
 struct SegmentUsed {
   SegmentId segment;
+  std::uint64_t up_to = UINT64_MAX;
 };
 // A dead writer's work may still land in it, so none of it is given out again.
 struct SegmentTainted {
@@ -122,6 +183,36 @@ struct SegmentTainted {
 struct SegmentRetired {
   SegmentId segment;
   PoolId pool;
+};
+
+// Asks the server to commit a range of a sparse segment. In a snapshot, one with an id of 0 is committed already.
+struct RangeAdded {
+  RangeId range;
+  SegmentId segment;
+  std::uint64_t offset;
+  std::uint64_t size;
+};
+struct RangeCommitted {
+  RangeId range;
+  SegmentId segment;
+};
+// A range that was being committed, or for an id of 0 one that is unused, becomes a hole.
+struct RangeRetired {
+  RangeId range;
+  SegmentId segment;
+  std::uint64_t offset;
+  std::uint64_t size;
+  bool punch;  // Asks the server to give its pages back to the system.
+};
+// See Segment::lockers.
+struct SegmentLocked {
+  SegmentId segment;
+  ClientId client;
+  bool exactly;
+};
+struct SegmentUnlocked {
+  SegmentId segment;
+  ClientId client;
 };
 
 // The client wants to hear when this imported segment has been retired.
@@ -191,6 +282,39 @@ struct MakerRemoved {
   std::string name;
 };
 
+struct CopySet {
+  std::string name;
+  Copy entry;
+};
+struct CopyUsed {
+  std::string name;
+  Nanos when;
+};
+struct CopyRemoved {
+  std::string name;
+};
+// The state has all of the disk's copies, for as long as its catalogue is marked with this number.
+struct DiskVisited {
+  PoolId pool;
+  std::uint64_t visit;
+};
+// Asks the server to carry it out.
+struct ChangeBegun {
+  ChangeId change;
+  Change entry;
+};
+struct ChangeEnded {
+  ChangeId change;
+};
+// The buffer is for the next part of the copy with this revision.
+struct FetchExtended {
+  std::uint64_t revision;
+  BufferId buffer;
+};
+struct FetchEnded {
+  std::uint64_t revision;
+};
+
 struct TicketAdded {
   std::string ticket;
   Ticket entry;
@@ -237,6 +361,8 @@ using Record =
                  NameUsed, NameRemoved, MakerElected, MakerRemoved, TicketAdded, TicketClaimed, TicketExpirySet,
                  TicketRemoved, GradientSet, GradientRemoved, AnswerKept, AnswerForgotten, CountersRaised, NoticeTaken,
                  SegmentUsed, SlotUsed, TicketsRenewed, EndAdded, EndRemoved, LinkAdded, LinkLeft, LinkRemoved,
-                 LoanPinned, LoanUnpinned, BufferRecharged, ImportWatched, ImportForgotten>;
+                 LoanPinned, LoanUnpinned, BufferRecharged, ImportWatched, ImportForgotten, ForkBegun, ForkFinished,
+                 RangeAdded, RangeCommitted, RangeRetired, SegmentLocked, SegmentUnlocked, CopySet, CopyUsed,
+                 CopyRemoved, DiskVisited, ChangeBegun, ChangeEnded, FetchExtended, FetchEnded>;
 
 }  // namespace tensord::broker

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <vector>
@@ -18,12 +17,18 @@ class Slots {
   // Any free number, not only next(). Throws std::out_of_range for another.
   void take(std::uint32_t slot) {
     if (slot >= kMost) throw std::out_of_range("no table is that large");
-    while (end_ <= slot) free_.push_back(end_++);
-    const auto found = std::find(free_.rbegin(), free_.rend(), slot);
-    if (found == free_.rend()) throw std::out_of_range("the slot is taken");
-    free_.erase(found.base() - 1);
+    for (; end_ <= slot; ++end_) {
+      places_.push_back(static_cast<std::uint32_t>(free_.size()));
+      free_.push_back(end_);
+    }
+    const std::uint32_t place = places_[slot];
+    if (place >= free_.size() || free_[place] != slot) throw std::out_of_range("the slot is taken");
+    places_[free_.back()] = place;
+    free_[place] = free_.back();
+    free_.pop_back();
   }
   void give_back(std::uint32_t slot) {
+    places_.at(slot) = static_cast<std::uint32_t>(free_.size());
     free_.push_back(slot);
     if (taken() == 0 && end_ > kKept) *this = {};
   }
@@ -45,6 +50,7 @@ class Slots {
 
   std::uint32_t end_ = 0;
   std::vector<std::uint32_t> free_;
+  std::vector<std::uint32_t> places_;  // Where each number is in `free_`, if it is free.
 };
 
 }  // namespace tensord::broker

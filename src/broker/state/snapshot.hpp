@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <unordered_set>
 
 #include "broker/state/state.hpp"
 
@@ -8,7 +10,56 @@ namespace tensord::broker {
 
 using Emit = std::function<void(const Record&)>;
 
-// The fewest records that rebuild the state from nothing. The model test insists that they leave nothing out.
+// The records that rebuild a state as it was at one moment. They can be taken a few thousand at a time while the state
+// goes on changing: before an entry that is still to come is changed, its record is set aside.
+class Snapshot final : public Watcher {
+ public:
+  // The state must stay where it is until the last record has been emitted.
+  static std::shared_ptr<Snapshot> begin(const State& state);
+  explicit Snapshot(const State& state);
+
+  // Returns whether that was the last of them.
+  bool emit_some(const Emit& emit);
+  void before(const Record& record) override;
+
+ private:
+  // In the order of their records, each of which needs those before it.
+  enum Section { kMemory, kBuffers, kClients, kHolds, kNames, kTickets, kCopies, kRest, kEnd };
+  using Slot = std::pair<ClientId, std::uint32_t>;
+
+  void set_aside_memory();
+  void set_aside_clients();
+  void set_aside_the_rest();
+
+  void before_buffer(BufferId id);
+  void before_hold(ClientId client, HoldId hold);
+  template <class Set, class Entries>
+  void before_entry(Section section, const Entries& entries, const std::string& key, bool is_passed);
+
+  // Each returns whether it has reached the end of its table.
+  bool emit_buffers(const Emit& emit);
+  bool emit_holds(const Emit& emit);
+  bool emit_names(const Emit& emit);
+  template <class Set, class Entries>
+  bool emit_in_order(const Entries& entries, const Emit& emit);
+
+  const State& state_;
+  const std::uint64_t last_id_;
+  Section section_ = kMemory;
+  // How far the present section's table has been emitted.
+  bool table_is_done_ = false;
+  std::size_t next_shard_ = 0;
+  Slot next_slot_;
+  std::optional<std::string> last_key_;
+
+  std::array<std::deque<Record>, kEnd> set_aside_;
+  // The entries that have changed, and so must not be taken from the state.
+  std::unordered_set<BufferId> changed_buffers_;
+  std::set<Slot> changed_slots_;
+  std::array<std::set<std::string>, kEnd> changed_keys_;
+};
+
+// All of them at once.
 void snapshot(const State& state, const Emit& emit);
 
 }  // namespace tensord::broker

@@ -1,8 +1,10 @@
 #include "broker/state/state.hpp"
 
 #include <algorithm>
-#include <cassert>
 
+#include "base/sizes.hpp"
+#include "broker/state/memory_applier.hpp"
+#include "broker/state/name_applier.hpp"
 #include "shared/control.hpp"
 
 namespace tensord::broker {
@@ -24,10 +26,10 @@ std::uint64_t answer_size(const wire::Result& result) {
   return found == nullptr ? 0 : found->grants.size() * sizeof(wire::Grant) + size_of(found->content);
 }
 
-// The broker makes only records that fit the state, so a failed lookup here is a bug, and stops the daemon.
-class Applier {
+// Applies the records about clients and what they make, which are all that the other two appliers leave.
+class Applier : Tally {
  public:
-  Applier(State& state, Origin origin) : state_(state), origin_(origin) {}
+  using Tally::Tally;
 
   void operator()(const CountersRaised& raised) {
     state_.last_id = std::max(state_.last_id, raised.last_id);
@@ -36,12 +38,17 @@ class Applier {
 
   void operator()(const ClientAdded& added) {
     state_.last_id = std::max(state_.last_id, added.client);
-    state_.clients[added.client] = {
-        .peer = added.peer, .secret = added.secret, .lock_token = added.lock_token, .since = added.since};
+    state_.clients[added.client] = {.peer = added.peer,
+                                    .secret = added.secret,
+                                    .lock_token = added.lock_token,
+                                    .since = added.since,
+                                    .knows_sparse = added.knows_sparse};
     state_.client_by_secret[added.secret] = added.client;
     state_.lock_tokens.take(added.lock_token - 1);
     count(state_.clients[added.client], +1);
   }
+  void operator()(const ForkBegun& begun) { state_.forks[begun.child] = begun.parent; }
+  void operator()(const ForkFinished& finished) { state_.forks.erase(finished.child); }
   void operator()(const PeerChanged& changed) {
     Client& client = state_.clients.at(changed.client);
     count(client, -1);
@@ -57,81 +64,9 @@ class Applier {
     state_.clients.erase(removed.client);
   }
 
-  void operator()(const SegmentAdded& added) {
-    state_.last_id = std::max(state_.last_id, added.segment);
-    state_.segments[added.segment] = {.pool = added.pool, .size = added.size};
-    state_.pools.at(added.pool).reserved += added.size;
-    state_.pools[added.pool].unused += added.size;
-  }
-  void operator()(const SegmentCommitted& committed) {
-    Segment& segment = state_.segments.at(committed.segment);
-    segment.committed = true;
-    state_.pools[segment.pool].empty_segments.emplace(segment.size, committed.segment);
-  }
-  void operator()(const SegmentUsed& used) { state_.segments.at(used.segment).fresh = false; }
-  void operator()(const SegmentTainted& tainted) {
-    Segment& segment = state_.segments.at(tainted.segment);
-    segment.tainted = true;
-    state_.pools[segment.pool].gaps.forget_segment(tainted.segment);
-  }
-  void operator()(const SegmentRetired& retired) {
-    const Segment& segment = state_.segments.at(retired.segment);
-    PoolUsage& pool = state_.pools[segment.pool];
-    change(pool.reserved, segment.size, -1);
-    change(pool.unused, segment.size, -1);
-    pool.empty_segments.erase({segment.size, retired.segment});
-    state_.segments.erase(retired.segment);
-  }
-
   void operator()(const ImportWatched& watched) { state_.clients.at(watched.client).imports.insert(watched.segment); }
   void operator()(const ImportForgotten& forgotten) {
     state_.clients.at(forgotten.client).imports.erase(forgotten.segment);
-  }
-
-  void operator()(const BufferAdded& added) {
-    state_.last_id = std::max(state_.last_id, added.buffer);
-    Segment& segment = state_.segments.at(added.segment);
-    PoolUsage& pool = state_.pools[segment.pool];
-    const Place place{added.segment, added.offset};
-    if (segment.buffers++ == 0) {
-      segment.fresh = false;
-      pool.empty_segments.erase({segment.size, added.segment});
-      change(pool.unused, segment.size, -1);
-      pool.gaps.add({added.segment, 0}, segment.size);
-    }
-    pool.gaps.take(place, added.size);
-    pool.length_of_buffers += added.length;
-    pool.cells.take(added.cell);
-    add_to(pool.charged, added.charged_to, added.size, +1);
-    if (added.size == segment.size) tally(added.charged_to, &UserUsage::segments, 1, +1);
-    state_.buffers[added.buffer] = {.place = place,
-                                    .size = added.size,
-                                    .length = added.length,
-                                    .pool = segment.pool,
-                                    .charged_to = added.charged_to,
-                                    .cell = added.cell};
-  }
-  void operator()(const LengthChanged& changed) {
-    Buffer& buffer = state_.buffers.at(changed.buffer);
-    state_.pools[buffer.pool].length_of_buffers += changed.length - buffer.length;
-    buffer.length = changed.length;
-  }
-  void operator()(const BufferFreed& freed) {
-    const Buffer& buffer = state_.buffers.at(freed.buffer);
-    Segment& segment = state_.segments.at(buffer.place.segment);
-    PoolUsage& pool = state_.pools[buffer.pool];
-    if (change(segment.buffers, 1, -1) == 0) {
-      pool.gaps.forget_segment(buffer.place.segment);
-      pool.empty_segments.emplace(segment.size, buffer.place.segment);
-      pool.unused += segment.size;
-    } else if (!segment.tainted) {
-      pool.gaps.add(buffer.place, buffer.size);
-    }
-    change(pool.length_of_buffers, buffer.length, -1);
-    pool.cells.give_back(buffer.cell);
-    add_to(pool.charged, buffer.charged_to, buffer.size, -1);
-    if (buffer.size == segment.size) tally(buffer.charged_to, &UserUsage::segments, 1, -1);
-    state_.buffers.erase(freed.buffer);
   }
 
   void operator()(const HoldAdded& added) {
@@ -144,6 +79,7 @@ class Applier {
     Buffer& buffer = state_.buffers.at(added.part.buffer);
     buffer.holds.emplace(added.client, added.hold);
     buffer.writers += added.part.writable;
+    client.held_bytes[buffer.pool] += buffer.size;
   }
   void operator()(const HoldChanged& changed) {
     Part& part = state_.clients.at(changed.client).holds.at(shared::slot_of(changed.hold)).part;
@@ -158,6 +94,7 @@ class Applier {
     Buffer& buffer = state_.buffers.at(part.buffer);
     buffer.holds.erase({dropped.client, dropped.hold});
     change(buffer.writers, part.writable, -1);
+    if (change(client.held_bytes[buffer.pool], buffer.size, -1) == 0) client.held_bytes.erase(buffer.pool);
   }
   void operator()(const SlotUsed& used) {
     std::vector<Hold>& holds = state_.clients.at(used.client).holds;
@@ -165,26 +102,6 @@ class Applier {
     holds[shared::slot_of(used.hold)].id = used.hold;
   }
 
-  void operator()(const NameSet& set) {
-    const auto [entry, is_new] = state_.names.try_emplace(set.name);
-    if (is_new) state_.sorted_names.insert(set.name);
-    Name& name = entry->second;
-    count(set.name, name, -1);
-    name = set.entry;
-    count(set.name, name, +1);
-    state_.last_revision = std::max(state_.last_revision, name.revision);
-  }
-  void operator()(const NameUsed& used) {
-    Name& name = state_.names.at(used.name);
-    NamesByUse& by_use = state_.evictable_names.at(name.value.owner);
-    by_use.erase({std::exchange(name.used, used.when), used.name});
-    by_use.emplace(used.when, used.name);
-  }
-  void operator()(const NameRemoved& removed) {
-    count(removed.name, state_.names.at(removed.name), -1);
-    state_.names.erase(removed.name);
-    state_.sorted_names.erase(removed.name);
-  }
   void operator()(const MakerElected& elected) {
     state_.makers[elected.name] = elected.client;
     Client& client = state_.clients.at(elected.client);
@@ -279,35 +196,8 @@ class Applier {
     change(state_.buffers.at(unpinned.pin.buffer).daemon_refs, 1, -1);
   }
 
-  void operator()(const BufferRecharged& recharged) {
-    Buffer& buffer = state_.buffers.at(recharged.buffer);
-    auto& charged = state_.pools[buffer.pool].charged;
-    if (buffer.size == state_.segments.at(buffer.place.segment).size) {
-      tally(buffer.charged_to, &UserUsage::segments, 1, -1);
-      tally(recharged.charged_to, &UserUsage::segments, 1, +1);
-    }
-    add_to(charged, std::exchange(buffer.charged_to, recharged.charged_to), buffer.size, -1);
-    add_to(charged, buffer.charged_to, buffer.size, +1);
-  }
-
  private:
-  // Adds to a count, or with a sign of -1 takes back what was added.
-  template <class Count>
-  Count change(Count& count, std::uint64_t amount, int sign) const {
-    assert(sign > 0 || count >= amount || origin_ == Origin::journal);
-    return count += static_cast<Count>(sign * amount);
-  }
-
-  // Zero balances are dropped, so that the map follows the live state.
-  void add_to(std::map<Uid, std::uint64_t>& balances, Uid uid, std::uint64_t bytes, int sign) const {
-    if (change(balances[uid], bytes, sign) == 0) balances.erase(uid);
-  }
-
-  void tally(Uid uid, std::uint64_t UserUsage::*what, std::uint64_t amount, int sign) {
-    if (amount == 0) return;
-    UserUsage& usage = state_.users[uid];
-    if (change(usage.*what, amount, sign) == 0 && usage == UserUsage{}) state_.users.erase(uid);
-  }
+  using Tally::count;
 
   void count(const Client& client, int sign) {
     tally(client.peer.uid, &UserUsage::clients, 1, sign);
@@ -315,6 +205,7 @@ class Applier {
     tally(client.peer.uid, &UserUsage::making, client.making.size(), sign);
     tally(client.peer.uid, &UserUsage::answer_bytes, client.answer_bytes, sign);
     tally(client.peer.uid, &UserUsage::channel_descriptors, client.channel_descriptors, sign);
+    if (client.knows_sparse) tally(client.peer.uid, &UserUsage::segments, client.locked_segments.size(), sign);
   }
 
   void count_link(LinkId id, int sign) {
@@ -334,43 +225,6 @@ class Applier {
     change(client.answer_bytes, answer_size(answer), sign);
     tally(client.peer.uid, &UserUsage::answer_bytes, answer_size(answer), sign);
   }
-
-  void count(const std::string& key, const Name& name, int sign) {
-    if (name.value.parts.empty()) return;
-    count(name.value, key.size(), sign);
-    tally(name.value.owner, &UserUsage::names, 1, sign);
-    const auto list = [&](auto& index, Nanos instant) {
-      if (sign > 0) index.emplace(instant, key);
-      if (sign < 0) index.erase({instant, key});
-    };
-    if (name.expiry != kNever) list(state_.name_expiries, name.expiry);
-    if (!name.evictable) return;
-    NamesByUse& by_use = state_.evictable_names[name.value.owner];
-    list(by_use, name.used);
-    if (by_use.empty()) state_.evictable_names.erase(name.value.owner);
-    for (const Part& part : distinct_parts(name.value)) {
-      Buffer& buffer = state_.buffers.at(part.buffer);
-      PoolUsage& pool = state_.pools[buffer.pool];
-      const bool is_only_one = change(buffer.evictable_refs, 1, sign) == (sign > 0 ? 1U : 0U);
-      if (is_only_one) change(pool.evictable_bytes, buffer.size, sign);
-      change(pool.evictable_refs, 1, sign);
-    }
-  }
-
-  // Counts a value as a daemon reference to its buffers and against its owner, or with a sign of -1 takes that back.
-  void count(const StoredValue& value, std::size_t key_bytes, int sign) {
-    if (value.parts.empty()) return;
-    for (const Part& part : distinct_parts(value)) {
-      Buffer& buffer = state_.buffers.at(part.buffer);
-      change(buffer.daemon_refs, 1, sign);
-      change(buffer.writers, part.writable, sign);
-      change(state_.pools[buffer.pool].stored_bytes, buffer.size, sign);
-    }
-    add_to(state_.stored_bytes, value.owner, stored_size(value, key_bytes), sign);
-  }
-
-  State& state_;
-  [[maybe_unused]] Origin origin_;
 };
 
 }  // namespace
@@ -385,7 +239,19 @@ HoldId Client::next_hold() const {
   return shared::next_generation(slot < holds.size() && holds[slot].id != 0 ? holds[slot].id : slot);
 }
 
-void State::apply(const Record& record, Origin origin) { std::visit(Applier(*this, origin), record); }
+void State::apply(const Record& record, Origin origin) {
+  if (!watcher.current.expired()) watcher.current.lock()->before(record);
+  const auto apply_chosen = [&]<class Kind>(const Kind& chosen) {
+    if constexpr (std::is_invocable_v<MemoryApplier, Kind>) {
+      MemoryApplier(*this, origin)(chosen);
+    } else if constexpr (std::is_invocable_v<NameApplier, Kind>) {
+      NameApplier(*this, origin)(chosen);
+    } else {
+      Applier(*this, origin)(chosen);
+    }
+  };
+  std::visit(apply_chosen, record);
+}
 
 UserUsage State::usage_of(Uid uid) const {
   const auto found = users.find(uid);
@@ -410,6 +276,25 @@ std::uint64_t stored_size(const StoredValue& value, std::size_t key_bytes) {
   constexpr std::uint64_t kOverhead = 256;
   // A key is kept in an index too.
   return kOverhead + 2 * key_bytes + value.parts.size() * sizeof(Part) + size_of(value.content);
+}
+
+std::uint64_t stored_size(const Copy& copy, std::size_t key_bytes) {
+  return stored_size(StoredValue(), key_bytes) + copy.lengths.size() * sizeof(Part) + size_of(copy.content);
+}
+
+std::vector<std::uint64_t> lengths_of(const State& state, const StoredValue& value) {
+  std::vector<std::uint64_t> lengths;
+  lengths.reserve(value.parts.size());
+  for (const Part& part : value.parts) lengths.push_back(state.buffers.at(part.buffer).length);
+  return lengths;
+}
+
+std::uint64_t disk_size(const std::vector<std::uint64_t>& lengths) {
+  constexpr std::uint64_t kBlock = 4 * kKiB;
+  // A block more for the checksum, and for the row in the catalogue.
+  std::uint64_t bytes = kBlock;
+  for (const std::uint64_t length : lengths) bytes += round_up(length, kBlock);
+  return bytes;
 }
 
 std::vector<Part> distinct_parts(const StoredValue& value) {

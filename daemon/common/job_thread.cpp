@@ -1,4 +1,4 @@
-#include "daemon/memory/driver_thread.hpp"
+#include "daemon/common/job_thread.hpp"
 
 #include <unistd.h>
 
@@ -11,7 +11,7 @@
 
 namespace tensord::daemon {
 
-struct DriverThread::Queue {
+struct JobThread::Queue {
   void serve() {
     std::unique_lock lock(mutex);
     while (true) {
@@ -33,17 +33,17 @@ struct DriverThread::Queue {
   bool started = false;
 };
 
-DriverThread::DriverThread(EventLoop& loop) : queue_(std::make_shared<Queue>()) { queue_->loop = &loop; }
+JobThread::JobThread(EventLoop& loop) : queue_(std::make_shared<Queue>()) { queue_->loop = &loop; }
 
-DriverThread::~DriverThread() {
+JobThread::~JobThread() {
   const std::lock_guard lock(queue_->mutex);
   queue_->loop = nullptr;
   queue_->changed.notify_one();
-  // The driver's own exit handlers, which would run after this one, may wait for the call that is under way.
+  // A driver's own exit handlers, which would run after this one, may wait for the call that is under way.
   if (!queue_->jobs.empty()) ::on_exit([](int status, void* /*unused*/) { ::_exit(status); }, nullptr);
 }
 
-void DriverThread::run(Job job) {
+void JobThread::run(Job job) {
   const std::lock_guard lock(queue_->mutex);
   if (!std::exchange(queue_->started, true)) start_background_thread([queue = queue_] { queue->serve(); });
   queue_->jobs.push_back(std::move(job));

@@ -4,19 +4,19 @@
 
 namespace tensord::daemon {
 
-// The one thread on which the daemon calls a device's driver, so that a driver which is slow or hangs holds up neither
-// the loop nor the workers that commit host memory. It starts with its first job, and runs them in order.
-class DriverThread {
+// A thread for calls that may be slow or hang, such as those to a device's driver or to a disk, so that they hold up
+// neither the loop nor the workers that commit host memory. It starts with its first job, and runs them in order.
+class JobThread {
  public:
   // Returns what the loop is to do afterwards, if anything. It may outlive the daemon's parts, so it must own all that
   // it uses itself.
   using Job = std::function<Task()>;
 
-  explicit DriverThread(EventLoop& loop);
-  DriverThread(const DriverThread&) = delete;
-  DriverThread& operator=(const DriverThread&) = delete;
+  explicit JobThread(EventLoop& loop);
+  JobThread(const JobThread&) = delete;
+  JobThread& operator=(const JobThread&) = delete;
   // It does not wait for a job that is under way.
-  ~DriverThread();
+  ~JobThread();
 
   // For the loop's thread.
   void run(Job job);
