@@ -48,6 +48,7 @@ nav:
   - Guides:
       - docs/guides/names.md
       - docs/guides/cache.md
+      - docs/guides/persistence.md
       - docs/guides/arrays.md
       - docs/guides/channels.md
       - docs/guides/passing.md
@@ -68,6 +69,7 @@ nav:
       - docs/reference/cli.md
       - docs/reference/configuration.md
       - docs/reference/memory.md
+      - docs/reference/disk-format.md
       - docs/reference/limits.md
       - docs/reference/metrics.md
       - docs/reference/security.md
@@ -80,6 +82,7 @@ nav:
       - docs/internals/buffers.md
       - docs/internals/channels.md
       - docs/internals/recovery.md
+      - docs/internals/disk.md
       - docs/internals/source.md
       - docs/internals/walkthrough.md
       - docs/internals/testing.md
