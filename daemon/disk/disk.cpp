@@ -1,5 +1,6 @@
 #include "daemon/disk/disk.hpp"
 
+#include "base/at_exit.hpp"
 #include "base/quantities.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
@@ -17,6 +18,7 @@ using Progress = WatchedThread::Progress;
 // Requests about names that are not in memory wait while a disk opens, so it gets less.
 constexpr Nanos kPatienceToOpen = 5 * kSecond;
 constexpr Nanos kPatienceWithDisk = 20 * kSecond;
+constexpr Nanos kTimeBetweenAttempts = 2 * kSecond;
 
 std::uint64_t size_or_least(const std::string& text, std::uint64_t whole) {
   try {
@@ -35,10 +37,14 @@ Disk::Disk(Parts parts, broker::PoolId pool, DiskSettings settings, bool spills)
       settings_(std::move(settings)),
       spills_(spills),
       folder_(std::make_shared<DiskFolder>(settings_.folder, !spills)),
+      next_attempt_(parts_.loop, [this] { retry(); }),
       writer_(parts_.loop, [this] { on_stall(); }),
       reader_(parts_.loop, [this] { on_stall(); }) {}
 
 void Disk::open() {
+  for (const auto& [id, change] : parts_.broker.state().disks.changes) {
+    if (change.pool == pool_) in_doubt_.insert(id);
+  }
   begin_opening();
   report();
 }
@@ -121,6 +127,7 @@ void Disk::fail_to_open(const wire::Failure& failure) {
   is_opening_ = false;
   if (std::exchange(fault_, failure.message) != failure.message)
     log::warning("pool ", quote(parts_.broker.pools()[pool_].name), " has no disk for now: ", fault_);
+  next_attempt_.set(monotonic_now() + kTimeBetweenAttempts);
   report();
   refuse_queued(failure);
 }
@@ -136,9 +143,14 @@ void Disk::start_next_change() {
   if (under_way_ != 0 || phase_ != Phase::open || queued_.empty()) return;
   const broker::ChangeId id = under_way_ = queued_.front();
   queued_.pop_front();
-  const auto files = std::make_shared<std::shared_ptr<const ValueFiles>>();
-  const auto done = [this, id, files](const Failed& failure) {
-    if (*files) opened_.files = *files;
+  struct Left {
+    std::shared_ptr<const ValueFiles> files;
+    bool in_doubt = false;
+  };
+  const auto left = std::make_shared<Left>();
+  const auto done = [this, id, left](const Failed& failure) {
+    if (left->files) opened_.files = left->files;
+    if (left->in_doubt) in_doubt_.insert(id);
     under_way_ = 0;
     end_change(id, failure);
     if (!failure) retry();
@@ -147,10 +159,10 @@ void Disk::start_next_change() {
   try {
     const broker::State& state = parts_.broker.state();
     writer_.run(
-        [folder = folder_, files,
+        [folder = folder_, left,
          change = disk_change_of(state, parts_.segments, state.disks.changes.at(id))](const Progress& progress) {
+          const AtExit note([&] { *left = {folder->files(), folder->is_in_doubt()}; });
           folder->apply(change, progress);
-          *files = folder->files();
         },
         done, kPatienceWithDisk);
   } catch (const Error& error) {
@@ -164,12 +176,21 @@ void Disk::end_change(broker::ChangeId id, const Failed& failure) {
     log::warning("in ", quote(settings_.folder), ": ", failure->message);
   if (failure && parts_.broker.state().disks.changes.at(id).kind == broker::Change::Kind::drop)
     failed_drops_.push_back(id);
-  parts_.broker.change_ended(id, failure, monotonic_now());
+  parts_.broker.change_ended(id, failure, monotonic_now(), in_doubt_.erase(id) != 0);
   parts_.carry_out();
 }
 
 void Disk::refuse_queued(const wire::Failure& failure) {
-  for (const broker::ChangeId id : std::exchange(queued_, {})) end_change(id, failure);
+  for (const broker::ChangeId id : std::exchange(queued_, {})) {
+    if (!in_doubt_.contains(id) || parts_.broker.state().disks.changes.at(id).kind != broker::Change::Kind::request) {
+      end_change(id, failure);
+      continue;
+    }
+    // The daemon before may have erased the old value already, so this one can only go forward.
+    queued_.push_back(id);
+    parts_.broker.change_stalled(id);
+    parts_.carry_out();
+  }
 }
 
 void Disk::read(std::uint64_t revision) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "broker/broker.hpp"
 #include "daemon/config/config.hpp"
@@ -66,7 +67,10 @@ class Disk {
   std::deque<broker::ChangeId> queued_;
   broker::ChangeId under_way_ = 0;
   std::vector<broker::ChangeId> failed_drops_;
+  // The changes that may be on the disk even if they fail: those of the daemon before, and those whose commit failed.
+  std::set<broker::ChangeId> in_doubt_;
   std::string last_warning_;
+  Alarm next_attempt_;
   WatchedThread writer_;
   WatchedThread reader_;
 };

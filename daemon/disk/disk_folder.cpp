@@ -71,9 +71,25 @@ void DiskFolder::open_files() {
   // SQLite would take whatever lies there, and makes it with the catalogue's mode.
   const std::string log = cat(kCatalogueFile, "-wal");
   std::ignore = open_own(log.c_str(), O_RDWR | O_CREAT, 0600);
+  if (const std::string old = cat(kCatalogueFile, "-journal"); ::faccessat(folder_.get(), old.c_str(), F_OK, 0) == 0)
+    std::ignore = open_own(old.c_str(), O_RDWR, 0600);
+  // A new catalogue would take them all for strays.
+  if (::lseek(catalogue_file_.get(), 0, SEEK_END) == 0 && !files_->list([] {}).empty()) {
+    fail(Code::system, quote(path_.native()), " has values but no catalogue; restore ", kCatalogueFile,
+         ", or delete the folder ", kValuesFolder, " too");
+  }
   catalogue_.emplace(path_ / kCatalogueFile);
   if (::fsync(folder_.get()) != 0) fail_errno("cannot make ", quote(path_.native()), " durable");
   unlock.dismiss();
+}
+
+void DiskFolder::make_files() {
+  open_files();
+  if (catalogue_ && !catalogue_->revisions().empty()) {
+    catalogue_.reset();
+    fail(Code::system, quote(path_.native()), " has appeared, with names, since the daemon began; restart the daemon");
+  }
+  write_catalogue([&](Catalogue& catalogue) { catalogue.set_visit(visit_); });
 }
 
 // Others may be able to write the folder, as in a container's volume.
@@ -113,10 +129,8 @@ Catalogue::Page DiskFolder::page_after(std::uint64_t revision) {
 }
 
 void DiskFolder::apply(const DiskChange& change, const Progress& progress) {
-  if (!catalogue_) {
-    open_files();
-    write_catalogue([&](Catalogue& catalogue) { catalogue.set_visit(visit_); });
-  }
+  in_doubt_ = false;
+  if (!catalogue_) make_files();
   if (struct stat status{}; ::fstat(catalogue_file_.get(), &status) == 0 && status.st_nlink == 0)
     fail(Code::system, quote(path_.native()), " has been deleted or emptied; restart the daemon");
   if (!change.rows.empty()) keep_reserve();
@@ -142,7 +156,8 @@ void DiskFolder::apply(const DiskChange& change, const Progress& progress) {
     write_catalogue([&](Catalogue& catalogue) { catalogue.change(change.rows, change.erased, change.durable); });
   } catch (const Error& error) {
     // After a failed sync, the rows may yet be found by a later daemon.
-    if (error.code() != Code::out_of_memory) undo.dismiss();
+    in_doubt_ = error.code() != Code::out_of_memory;
+    if (in_doubt_) undo.dismiss();
     throw;
   }
   undo.dismiss();

@@ -36,11 +36,14 @@ class DiskFolder {
   Catalogue::Page page_after(std::uint64_t revision);
   // All or nothing. One that has been done already does no harm.
   void apply(const DiskChange& change, const Progress& progress);
+  // Whether the last apply() has failed in such a way that a later daemon may find it done.
+  [[nodiscard]] bool is_in_doubt() const { return in_doubt_; }
   // Removes the files that a crash has left without a row.
   void remove_strays(const Progress& progress);
 
  private:
   void open_files();
+  void make_files();
   [[nodiscard]] Fd open_own(const char* name, int flags, mode_t mode) const;
   void keep_reserve();
   template <class Write>
@@ -55,6 +58,7 @@ class DiskFolder {
   std::optional<Catalogue> catalogue_;
   std::shared_ptr<const ValueFiles> files_;
   bool has_reserve_ = false;
+  bool in_doubt_ = false;
 };
 
 }  // namespace tensord::daemon

@@ -34,6 +34,8 @@ std::uint64_t excess_over(std::uint64_t needed) {
 
 }  // namespace
 
+void merge_freed_blocks_at_once() { ::mallopt(M_MXFAST, 0); }
+
 void enlarge_heap_pages() {
   const std::span<std::byte> heap = heap_range();
   if (heap.size() < kHeapStep) return;

@@ -4,6 +4,10 @@
 
 namespace tensord::daemon {
 
+// By itself malloc sets small freed blocks aside, and merges all of them when a large one is next asked for. After a
+// large eviction, that would be one long pause.
+void merge_freed_blocks_at_once();
+
 // Call it as the heap grows. Once that is large, what is added to it gets huge pages, since finding one name among a
 // million would otherwise miss the TLB at every step. Such a `get` takes 1.4 times as long as one among ten names, and
 // 1.7 times without this.

@@ -25,7 +25,9 @@ std::uint64_t heap_needed_for(const broker::State& state) {
 }  // namespace
 
 MemoryMonitor::MemoryMonitor(EventLoop& loop, broker::Broker& broker, const SegmentStore& segments, Nanos linger)
-    : broker_(broker), segments_(segments), linger_(linger), next_trim_(loop, [this] { trim_heap(); }) {}
+    : broker_(broker), segments_(segments), linger_(linger), next_trim_(loop, [this] { trim_heap(); }) {
+  merge_freed_blocks_at_once();
+}
 
 void MemoryMonitor::after_event(const std::vector<broker::Record>& records) {
   for (const broker::Record& record : records) grown_since_check_ += growth(record);

@@ -6,7 +6,7 @@ metadata:
 spec:
   selector:
     matchLabels: {app: tensord}
-  # A new pod starts with no names, so replace each when its node can afford that.
+  # A new pod has lost all names that are only in memory, so replace each when its node can afford that.
   updateStrategy: {type: OnDelete}
   template:
     metadata:

@@ -141,9 +141,9 @@ void Broker::catalogue_read(PoolId pool, std::uint64_t visit, DiskStatus status,
   });
 }
 
-void Broker::change_ended(ChangeId change, const std::optional<wire::Failure>& failure, Nanos now) {
+void Broker::change_ended(ChangeId change, const std::optional<wire::Failure>& failure, Nanos now, bool in_doubt) {
   event(now, [&] {
-    change_outcomes_.end(change, failure);
+    change_outcomes_.end(change, failure, in_doubt);
     // Its names may have run out while they were being written.
     names_.expire();
   });

@@ -71,7 +71,8 @@ class Broker {
   void forget_disk(PoolId pool, Nanos now);
   void add_copies(PoolId pool, std::vector<CopySet> copies, Nanos now);
   void catalogue_read(PoolId pool, std::uint64_t visit, DiskStatus status, Nanos now);
-  void change_ended(ChangeId change, const std::optional<wire::Failure>& failure, Nanos now);
+  // A failure is `in_doubt` if the disk may have the change's rows all the same.
+  void change_ended(ChangeId change, const std::optional<wire::Failure>& failure, Nanos now, bool in_doubt = false);
   void change_stalled(ChangeId change) { change_outcomes_.give_up_waiting(change); }
   void read_ended(std::uint64_t revision, const std::optional<wire::Failure>& failure, bool damaged, Nanos now);
 
@@ -178,7 +179,7 @@ class Broker {
   // restart/
   Recovery recovery_{context_, access_,    segments_,  link_memory_, holds_,   loans_,      names_,
                      tickets_, gradients_, leftovers_, channels_,    fetches_, inheritance_};
-  Catalogues catalogues_{context_, disks_, copies_};
+  Catalogues catalogues_{context_, access_, holds_, copies_};
 };
 
 }  // namespace tensord::broker

@@ -115,6 +115,7 @@ RECORD(94, ChangeBegun, change, entry)
 RECORD(95, ChangeEnded, change)
 RECORD(96, FetchExtended, revision, buffer)
 RECORD(97, FetchEnded, revision)
+RECORD(98, PutNoted, pool, name, uid)
 
 #undef RECORD
 #undef STRUCT

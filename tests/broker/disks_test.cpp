@@ -4,6 +4,7 @@
 
 #include "broker/desk.hpp"
 #include "support/expect.hpp"
+#include "wire/failure.hpp"
 
 namespace tensord::test {
 namespace {
@@ -79,6 +80,27 @@ TEST(LateCatalogue, IsWaitedForAndBringsBackNothingThatWasReplacedMeanwhile) {
   EXPECT_EQ(desk.ask<wire::Revisions>(wire::ContainsMany{{"kept", "replaced", "removed"}}).revisions,
             (std::vector<std::uint64_t>{11, 1, 0}));
   EXPECT_EQ(desk.broker.state().disks.changes.at(desk.first_change()).items.size(), 2U);
+}
+
+TEST(LateCatalogue, KeepsAPersistentNameThatAnotherUserHasPutMeanwhile) {
+  DiskDesk desk;
+  desk.broker.set_disk_status(0, {.phase = DiskPhase::closed}, desk.now);
+  desk.put("roots", {{desk.allocate(1)}});
+  desk.broker.add_copies(0, {copy_named("roots", 11)}, desk.now);
+  desk.open();
+  EXPECT_EQ(desk.ask<wire::Revisions>(wire::ContainsMany{{"roots"}}).revisions, std::vector<std::uint64_t>{11});
+  EXPECT_TRUE(desk.broker.state().buffers.size() == 1 && desk.broker.state().disks.changes.empty());
+}
+
+TEST(PutInDoubt, HasItsRowErasedBeforeTheNameChangesAgain) {
+  DiskDesk desk;
+  desk.open();
+  const wire::Value value{{desk.allocate(1)}};
+  const auto request = desk.send(desk.alice, wire::Put{.name = "a", .value = value, .persist = true});
+  desk.broker.change_ended(desk.first_change(), wire::failure_of(Code::system, "no"), desk.now, true);
+  EXPECT_EQ(desk.refusal_of(request), "the disk of pool 'main': no");
+  EXPECT_EQ(desk.broker.state().disks.changes.at(desk.first_change()).items.at(0).erases, 1U);
+  EXPECT_TRUE(desk.waits(desk.send(desk.alice, wire::Put{.name = "a", .value = value})));
 }
 
 TEST(FailedPut, LeavesItsBufferWritable) {

@@ -418,7 +418,7 @@ TEST(RandomBroker, AgreesWithANaiveModelOverEveryMemoryTrait) {
     results.merge(simulation.results_seen);
   }
   if (runs < kTraitCombinations) return;
-  EXPECT_EQ(records.size(), std::variant_size_v<broker::Record> - 24)
+  EXPECT_EQ(records.size(), std::variant_size_v<broker::Record> - 25)
       << "every kind of record but PeerChanged, the channels', and those of long forks, sparse segments and disks";
   EXPECT_EQ(results.size(), 13) << "every kind of result that these calls have";
 }

@@ -130,6 +130,26 @@ TEST(SparsePool, APinnedRunNeitherGrowsNorShrinks) {
   EXPECT_EQ(desk.take(3 * kMiB).segment, pinned.segment);
 }
 
+TEST(UsersDescriptors, AreMadeUpForByAGapOrAWholeSparseSegment) {
+  broker::Settings settings = sparse_pool(64 * kGiB);
+  settings.limits.descriptors = broker::kDescriptorsPerClient + 3;
+  Desk desk(settings);
+  const ClientId bob = desk.add_client({.uid = 1002}, true);
+  std::uint64_t most_names = 0;
+  for (int number = 0; number < 300; ++number) {
+    desk.now += kMicrosecond;
+    const HoldId hold = desk.allocate(8 * kMiB, bob);
+    desk.ask<wire::Published>(wire::Put{.name = cat(number), .value = {{hold}}, .evictable = true}, bob);
+    desk.result(desk.send(bob, wire::Release{{hold}}));
+    ASSERT_GE(desk.broker.state().name_count(), most_names) << "one old name makes way for one new one";
+    most_names = desk.broker.state().name_count();
+  }
+  ASSERT_LT(most_names, 300U);
+  desk.broker.admit_connection({.uid = 1002}, 1, 2, desk.now);
+  desk.add_client({.uid = 1002}, true);
+  EXPECT_LT(desk.broker.state().name_count(), most_names);
+}
+
 TEST(LargeClient, ForksAndDiesInShortEvents) {
   constexpr std::size_t kHolds = 3 * broker::kHoldsAtOnce;
   SparseDesk desk(64 * kMiB);
@@ -152,6 +172,28 @@ TEST(LargeClient, ForksAndDiesInShortEvents) {
   EXPECT_EQ(holds_of_child(), 2 * broker::kHoldsAtOnce);
   desk.kill(child);
   EXPECT_EQ(desk.broker.state().buffers.size(), kHolds - 1);
+}
+
+TEST(LargeClient, AgesInShortEvents) {
+  SparseDesk desk(64 * kMiB);
+  std::vector<HoldId> holds;
+  while (holds.size() < 3 * broker::kHoldsAtOnce) holds.push_back(desk.take(1).hold);
+  const auto watched = [&] {
+    return static_cast<std::size_t>(std::ranges::count_if(
+        holds, [&](HoldId hold) { return desk.ledger(desk.bob).read(hold).has(shared::kWatched); }));
+  };
+  const auto advance = [&] {
+    const std::size_t before = watched();
+    desk.broker.advance(desk.now = std::max(desk.now, desk.broker.next_deadline()));
+    EXPECT_LE(watched(), before + broker::kHoldsAtOnce);
+  };
+  for (int turn = 0; turn < 20 && watched() == 0; ++turn) advance();
+  // This one takes a slot that the aging has passed.
+  desk.release(holds.front());
+  holds.front() = desk.take(1).hold;
+  for (int turn = 0; turn < 20 && desk.broker.next_deadline() != kNever; ++turn) advance();
+  EXPECT_EQ(watched(), holds.size());
+  EXPECT_EQ(desk.broker.next_deadline(), kNever);
 }
 
 TEST(LargeClient, GetsTheRestOfItsHoldsFromTheNextDaemon) {

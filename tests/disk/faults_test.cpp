@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/mount.h>
 
@@ -89,6 +90,36 @@ TEST(MissingDisk, IsAClearErrorUntilItIsThere) {
   std::filesystem::create_directory(volume / "mount");
   persist();
   EXPECT_TRUE(client.details("kept").persistent);
+}
+
+TEST(MissingDisk, IsFoundByItselfAndBringsBackNothingThatWasRemovedBeforeARestart) {
+  DiskDaemon disk;
+  for (const char* name : {"kept", "removed"}) disk.persist(name, 1, 'a');
+  disk.daemon.kill();
+  const std::string away = disk.volume / "away";
+  std::filesystem::rename(disk.folder(), away);
+  std::ofstream(disk.folder()) << "in the way";
+  disk.daemon.start();
+  disk.client = disk.daemon.connect();
+  disk.client.put("removed", filled(disk.client, 1, 'b'));
+  disk.client.remove("removed");
+  disk.daemon.restart();
+  EXPECT_FALSE(disk.client.contains("kept"));
+
+  ASSERT_EQ(::renameat2(AT_FDCWD, away.c_str(), AT_FDCWD, disk.folder().c_str(), RENAME_EXCHANGE), 0);
+  ASSERT_TRUE(eventually([&] { return disk.metric("disk_up") == 1; }));
+  EXPECT_EQ(disk.client.names(), std::vector<std::string>{"kept"});
+}
+
+TEST(Folder, WithoutItsCatalogueKeepsItsValues) {
+  DiskDaemon disk;
+  const std::uint64_t revision = disk.persist("a", 1, 'a');
+  disk.daemon.kill();
+  std::filesystem::remove(disk.folder() + "/catalogue.sqlite");
+  disk.daemon.start();
+  disk.client = disk.daemon.connect();
+  EXPECT_ERROR(system, "values but no catalogue", disk.persist("b", 1, 'b'));
+  EXPECT_TRUE(std::filesystem::exists(disk.file_of(revision)));
 }
 
 TEST(Folder, IsNotSharedByTwoDaemons) {

@@ -34,8 +34,11 @@ RoomMaker::Result RoomMaker::in_descriptors_of_user(Call& call, const Demand& de
   segments_.retire_empty_of(demand.uid);
   const std::uint64_t lacking = excess(limits_.descriptors_of(demand.uid) + 1, limit);
   if (lacking == 0) return NoObstacle{};
-  if (auto result = after(evictor_.evict(call, {.uid = demand.uid, .pool = demand.pool, .own_segments = lacking})))
-    return *result;
+  const Lack lack{.uid = demand.uid,
+                  .pool = demand.pool,
+                  .own_segments = lacking,
+                  .gap = demand.sparse && demand.fills_gaps ? std::optional(demand) : std::nullopt};
+  if (auto result = after(evictor_.evict(call, lack))) return *result;
   return Shortage{cat("user ", demand.uid, " has reached its limit of ", limit,
                       " descriptors (limits.descriptors in the daemon's config)"),
                   true};

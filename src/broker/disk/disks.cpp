@@ -22,7 +22,6 @@ void Disks::set_status(PoolId pool, DiskStatus status) {
   any_ = true;
   statuses_[pool] = std::move(status);
   const DiskStatus& now = statuses_[pool];
-  if (!unread()) put_meanwhile_ = {};
   Waits& waits = context_.waits();
   if (now.stalled) return waits.wake_all();
   waits.wake({Topic::Kind::catalogues});
@@ -30,11 +29,8 @@ void Disks::set_status(PoolId pool, DiskStatus status) {
   waits.wake_refused({Topic::Kind::disk, pool}, wire::failure_of(Code::system, cat(label(pool), ": ", now.fault)));
 }
 
-std::optional<PoolId> Disks::unread() const {
-  for (PoolId pool = 0; any_ && pool < context_.pool_count(); ++pool) {
-    if (status(pool).phase != Phase::none && context_.usage(pool).disk.visit == 0) return pool;
-  }
-  return std::nullopt;
+bool Disks::is_unread(PoolId pool) const {
+  return status(pool).phase != Phase::none && context_.usage(pool).disk.visit == 0;
 }
 
 std::optional<Wait> Disks::await_catalogues() const {
@@ -80,15 +76,22 @@ void Disks::require_not_stalled(PoolId pool) const {
     fail(Code::system, label(pool), " does not answer; see the kernel's log, and try again later");
 }
 
-void Disks::note_put(const std::string& name) {
-  if (any_ && unread() && put_meanwhile_.size() < kMostPutsRemembered) put_meanwhile_.insert(name);
+void Disks::note_put(const std::string& name, Uid uid) {
+  for (PoolId pool = 0; any_ && pool < context_.pool_count(); ++pool) {
+    if (!is_unread(pool)) continue;
+    const auto& noted = context_.usage(pool).disk.put_meanwhile;
+    if (noted.size() > kMostPutsRemembered || noted.contains({name, uid})) continue;
+    context_.commit(PutNoted{pool, noted.size() < kMostPutsRemembered ? name : "", uid});
+  }
 }
 
 std::string Disks::doubt() const {
-  const std::optional<PoolId> pool = unread();
-  if (!pool) return "";
-  return cat("; it may be on ", label(*pool), ": ",
-             status(*pool).stalled ? "that does not answer" : status(*pool).fault);
+  for (PoolId pool = 0; any_ && pool < context_.pool_count(); ++pool) {
+    if (!is_unread(pool)) continue;
+    return cat("; it may be on ", label(pool), ": ",
+               status(pool).stalled ? "that does not answer" : status(pool).fault);
+  }
+  return "";
 }
 
 std::string Disks::label(PoolId pool) const { return cat("the disk of pool ", quote(context_.config(pool).name)); }

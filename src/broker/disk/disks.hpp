@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unordered_set>
-
 #include "broker/core/context.hpp"
 #include "broker/disk_status.hpp"
 
@@ -29,8 +27,7 @@ class Disks {
   [[nodiscard]] bool is_changing(const std::string& name) const { return change_of(name) != 0; }
 
   // A catalogue that is read late must not bring back what was replaced meanwhile.
-  void note_put(const std::string& name);
-  [[nodiscard]] bool was_put_meanwhile(const std::string& name) const { return put_meanwhile_.contains(name); }
+  void note_put(const std::string& name, Uid uid);
   // A clause for the error about a missing name, or nothing.
   [[nodiscard]] std::string doubt() const;
   // The start of an error about the disk.
@@ -39,13 +36,12 @@ class Disks {
  private:
   std::optional<Wait> await_turn_with_disks(Call& call, const std::string& name);
   [[nodiscard]] ChangeId change_of(const std::string& name) const;
-  [[nodiscard]] std::optional<PoolId> unread() const;
+  [[nodiscard]] bool is_unread(PoolId pool) const;
   void require_not_stalled(PoolId pool) const;
 
   Context& context_;
   std::vector<DiskStatus> statuses_;  // By pool.
   bool any_ = false;
-  std::unordered_set<std::string> put_meanwhile_;
 };
 
 }  // namespace tensord::broker

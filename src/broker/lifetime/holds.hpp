@@ -7,7 +7,7 @@ namespace tensord::broker {
 class Loans;
 
 // How many holds one event adds or ends for a client that forks or has died. It takes a millisecond or two.
-inline constexpr std::size_t kHoldsAtOnce = 2048;
+inline constexpr std::size_t kHoldsAtOnce = 1024;
 
 // Clients' references to buffers, and their words in the ledgers.
 //

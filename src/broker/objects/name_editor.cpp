@@ -212,7 +212,7 @@ void NameEditor::apply(ClientId client, PoolId disk, ChangeItem item) {
       context_.waits().wake({Topic::Kind::room, context_.buffer(part.buffer).pool});
   }
   if (item.writes) copies_.add(disk, item.name, *item.entry);
-  disks_.note_put(item.name);
+  disks_.note_put(item.name, item.entry->value.owner);
   if (!state.makers.empty() && state.clients.contains(client)) resign(client, item.name);
   if (context_.waits().size() != 0) context_.waits().wake(topic_of_name(item.name));
   context_.commit(NameSet{std::move(item.name), std::move(*item.entry)});

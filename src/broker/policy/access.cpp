@@ -81,6 +81,10 @@ void Access::require_control_of_name(const Call& call, const std::string& name) 
   }
 }
 
+bool Access::may_replace(Uid uid, const std::string& name, Uid owner) const {
+  return uid == owner || trusted({.uid = uid}) || pool_with_prefix_of(name).has_value();
+}
+
 void Access::require_right_to_join(const Call& call, const wire::Join& join) const {
   const Peer& peer = context_.peer_of(call.client);
   const std::optional<PoolId> owner = pool_with_prefix_of(join.channel);

@@ -29,6 +29,8 @@ class Access {
   [[nodiscard]] std::optional<PoolId> pool_with_prefix_of(const std::string& name) const;
   // To put, make or remove it.
   void require_control_of_name(const Call& call, const std::string& name) const;
+  // For a user who has passed that check while the name's owner was not known.
+  [[nodiscard]] bool may_replace(Uid uid, const std::string& name, Uid owner) const;
 
   void require_right_to_join(const Call& call, const wire::Join& join) const;
   [[nodiscard]] bool may_send_to(const Peer& sender, const Peer& receiver) const;

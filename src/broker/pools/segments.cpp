@@ -159,6 +159,7 @@ void Segments::retire(SegmentId segment) {
 }
 
 void Segments::start_aging() {
+  ++agings_asked_for_;
   next_aging_ = std::min(next_aging_, later_by(context_.now(), context_.settings().linger));
 }
 

@@ -51,6 +51,7 @@ class Segments {
   [[nodiscard]] Nanos next_aging() const { return next_aging_; }
   // Makes sure that an aging is due within one linger period.
   void start_aging();
+  [[nodiscard]] std::uint64_t agings_asked_for() const { return agings_asked_for_; }
   // Returns the segments that were emptied since the previous aging.
   std::set<SegmentId> begin_aging();
   // Retires the other empty ones. `holds_remain` says whether clients' caches need another aging.
@@ -65,6 +66,7 @@ class Segments {
   std::vector<std::uint64_t> shared_on_its_way_;  // By pool.
   std::set<SegmentId> emptied_since_aging_;
   Nanos next_aging_ = kNever;
+  std::uint64_t agings_asked_for_ = 0;
 };
 
 }  // namespace tensord::broker

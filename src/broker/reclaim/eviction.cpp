@@ -7,7 +7,7 @@ namespace {
 
 // Each is a millisecond or two.
 constexpr std::size_t kNamesSeenAtOnce = 1024;
-constexpr std::size_t kNamesTakenAtOnce = 512;
+constexpr std::size_t kNamesTakenAtOnce = 256;
 
 }  // namespace
 

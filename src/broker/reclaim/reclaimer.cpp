@@ -52,25 +52,48 @@ void Reclaimer::take_back_cached(Call& call, PoolId pool, Sweep sweep) {
 // A hold that has been in use all along is watched from then on, so that aging can stop, and an idle daemon never
 // wakes.
 void Reclaimer::age() {
-  const std::set<SegmentId> recent = segments_.begin_aging();
-  bool holds_remain = false;
-  for (const auto& [client, ledger] : context_.ledgers()) {
-    context_.client(client).for_each_hold([&, client = client, ledger = ledger](const Hold& hold) {
-      const shared::HoldWord seen = ledger.read(hold.id);
-      const bool private_to_client =
-          seen.state != shared::HoldState::released && !seen.has(shared::kElsewhere | shared::kWatched);
-      if (private_to_client && seen.has(shared::kTouched)) {
-        ledger.clear_flags(hold.id, shared::kTouched);
-        holds_remain = true;
-      } else if (private_to_client) {
-        holds_.watch(client, hold.id);
-      } else {
-        holds_.revoke(client, hold.id, seen);
-      }
-    });
+  if (!aging_) {
+    aging_ = Aging{.recent = segments_.begin_aging()};
+  } else if (segments_.agings_asked_for() != aging_->asked_for) {
+    // Perhaps for a hold that this one has passed already.
+    aging_->holds_remain = true;
   }
+  const bool is_done = age_some_holds(*aging_);
   collector_.free_unheld_buffers();
-  segments_.finish_aging(recent, holds_remain);
+  aging_->asked_for = segments_.agings_asked_for();
+  if (!is_done) return;
+  segments_.finish_aging(aging_->recent, aging_->holds_remain);
+  aging_.reset();
+}
+
+bool Reclaimer::age_some_holds(Aging& aging) {
+  const auto& clients = context_.state().clients;
+  std::size_t seen = 0;
+  for (auto entry = clients.lower_bound(aging.client); entry != clients.end(); ++entry) {
+    const auto& [id, client] = *entry;
+    if (std::exchange(aging.client, id) != id) aging.slot = 0;
+    if (!context_.ledgers().contains(id)) continue;
+    for (; aging.slot < client.holds.size(); ++aging.slot) {
+      if (++seen > kHoldsAtOnce) return false;
+      const Hold& hold = client.holds[aging.slot];
+      if (hold.live() && age_hold(id, hold.id)) aging.holds_remain = true;
+    }
+  }
+  return true;
+}
+
+bool Reclaimer::age_hold(ClientId client, HoldId hold) {
+  const shared::Ledger ledger = context_.ledger(client);
+  const shared::HoldWord seen = ledger.read(hold);
+  if (seen.state == shared::HoldState::released || seen.has(shared::kElsewhere | shared::kWatched)) {
+    holds_.revoke(client, hold, seen);
+  } else if (seen.has(shared::kTouched)) {
+    ledger.clear_flags(hold, shared::kTouched);
+    return true;
+  } else {
+    holds_.watch(client, hold);
+  }
+  return false;
 }
 
 void Reclaimer::enforce_settings() {

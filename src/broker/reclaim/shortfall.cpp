@@ -10,9 +10,9 @@ bool Shortfall::eases_quota(const Buffer& buffer) const {
 }
 
 bool Shortfall::eases_own_segments(const Buffer& buffer) const {
-  if (lack_.own_segments == 0 || buffer.charged_to != lack_.uid) return false;
+  if (lack_.own_segments == 0) return false;
   const Segment& segment = state_.segments.at(buffer.place.segment);
-  return !segment.sparse && buffer.size == segment.size;
+  return segment.sparse ? segment.maker == lack_.uid : buffer.charged_to == lack_.uid && buffer.size == segment.size;
 }
 
 bool Shortfall::eases_anyones(const Buffer& buffer) const {
@@ -29,20 +29,22 @@ void Shortfall::free(BufferId id) {
     lack_.quota = excess(lack_.quota, buffer.size);
     needed_.insert(id);
   }
-  if (eases_own_segments(buffer)) {
-    --lack_.own_segments;
-    needed_.insert(id);
-  }
-  if (!eases_anyones(buffer)) return;
+  const Segment& segment = state_.segments.at(buffer.place.segment);
+  const bool is_own = eases_own_segments(buffer);
+  if (!is_own && !eases_anyones(buffer)) return;
   const bool in_pool = buffer.pool == lack_.pool;
   if (in_pool && oldest_bytes_left_ > 0) {
     oldest_bytes_left_ = excess(oldest_bytes_left_, buffer.size);
     needed_.insert(id);
   }
 
-  const Segment& segment = state_.segments.at(buffer.place.segment);
   const bool empties = ++freed_in_[buffer.place.segment] == segment.buffers && segment.pending_ranges == 0;
   if (in_pool && !segment.tainted && (segment.sparse || !empties)) widen_gap(buffer, segment);
+  if (is_own && empties && lack_.own_segments != 0) {
+    --lack_.own_segments;
+    emptied_.insert(buffer.place.segment);
+    if (!segment.sparse) needed_.insert(id);
+  }
   if (!empties || fitting_gap_) return;
   const bool gives_pages = segment.sparse && !segment.is_kept() && !segment.tainted;
   if (in_pool && !gives_pages) lack_.room = excess(lack_.room, segment.sparse ? segment.reserved : segment.size);
@@ -72,7 +74,7 @@ void Shortfall::widen_gap(const Buffer& buffer, const Segment& segment) {
     // The buffer alone may do.
     const Range own = range.aligned(lack_.gap->alignment);
     fitting_gap_ = {(own.size >= lack_.gap->size ? own : merged.aligned(lack_.gap->alignment)).place, lack_.gap->size};
-    lack_.room = lack_.segments = 0;
+    lack_.room = lack_.segments = lack_.own_segments = 0;
   } else if (gives_pages) {
     lack_.room = excess(lack_.room, gaps_.bytes_in_whole_pages() - pages_before);
     takes_pages_ = true;

@@ -14,7 +14,7 @@ struct Lack {
   // Anyone's can for these: bytes of the pool's capacity, and segments of any pool.
   std::uint64_t room = 0;
   std::uint64_t segments = 0;
-  // If set, a gap that takes this allocation would do instead of those two.
+  // If set, a gap that takes this allocation would do instead of room and of segments.
   std::optional<Demand> gap{};
 };
 

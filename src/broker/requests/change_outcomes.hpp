@@ -20,11 +20,12 @@ class ChangeOutcomes {
         once_only_(once_only) {}
 
   // A drop that has failed stays, to be tried again. So is a change for which evictable copies can make room.
-  void end(ChangeId id, const std::optional<wire::Failure>& failure);
+  void end(ChangeId id, const std::optional<wire::Failure>& failure, bool in_doubt);
   // For a change that a stalled disk is in the middle of. Its client need not wait, but it may yet take effect.
   void give_up_waiting(ChangeId id);
 
  private:
+  void erase_rows_of(const Change& change);
   void wake_waiters_of(ChangeId id);
 
   Context& context_;

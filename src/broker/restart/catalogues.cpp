@@ -1,5 +1,7 @@
 #include "broker/restart/catalogues.hpp"
 
+#include <algorithm>
+
 namespace tensord::broker {
 
 void Catalogues::forget(PoolId pool) {
@@ -32,14 +34,23 @@ bool Catalogues::adopt(CopySet& found) {
   const State& state = context_.state();
   const auto name = state.names.find(found.name);
   const Copy* other = state.disks.copy_of(found.name);
+  const auto& noted = context_.usage(found.entry.pool).disk.put_meanwhile;
+  if (const std::vector<Uid> putters = values_under(noted, found.name); !putters.empty()) {
+    const auto had_right = [&](Uid uid) { return access_.may_replace(uid, found.name, found.entry.owner); };
+    if (!found.entry.persistent || std::ranges::any_of(putters, had_right)) return false;
+    if (name != state.names.end()) remove_from_memory(context_, holds_, found.name);
+    if (other != nullptr) copies_.drop({found.name});
+    return true;
+  }
   if (name != state.names.end()) {
     const bool is_same = name->second.revision == found.entry.revision && other == nullptr &&
                          copies_.pool_of(name->second.value) == found.entry.pool;
     if (is_same && found.entry.persistent) set_persistent(found.name, name->second, true);
     return is_same;
   }
-  if (disks_.was_put_meanwhile(found.name) || (other != nullptr && other->revision >= found.entry.revision))
-    return false;
+  const bool may_have_been_put = !noted.empty() && noted.begin()->first.empty();
+  if (may_have_been_put && !found.entry.persistent) return false;
+  if (other != nullptr && other->revision >= found.entry.revision) return false;
   if (other != nullptr) copies_.drop({found.name});
   return true;
 }

@@ -15,6 +15,7 @@ std::uint64_t disk_size(const std::vector<std::uint64_t>& lengths);
 struct DiskUsage {
   // The number that the disk's catalogue was marked with when its copies were read, or 0.
   std::uint64_t visit = 0;
+  std::set<std::pair<std::string, Uid>> put_meanwhile;  // See PutNoted. Empty unless that number is 0.
   // Of the copies, and of the files that are being written.
   std::uint64_t bytes = 0;
   std::map<Uid, std::uint64_t> charged;

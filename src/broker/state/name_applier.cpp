@@ -71,6 +71,16 @@ void NameApplier::operator()(const CopyRemoved& removed) {
   state_.disks.copies.erase(removed.name);
 }
 
+void NameApplier::operator()(const DiskVisited& visited) {
+  DiskUsage& disk = state_.pools.at(visited.pool).disk;
+  disk.visit = visited.visit;
+  if (disk.visit != 0) disk.put_meanwhile.clear();
+}
+
+void NameApplier::operator()(const PutNoted& noted) {
+  state_.pools.at(noted.pool).disk.put_meanwhile.emplace(noted.name, noted.uid);
+}
+
 void NameApplier::operator()(const ChangeBegun& begun) {
   state_.last_id = std::max(state_.last_id, begun.change);
   if (!state_.disks.changes.emplace(begun.change, begun.entry).second) throw std::out_of_range("the id is taken");

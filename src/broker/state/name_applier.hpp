@@ -16,7 +16,8 @@ class NameApplier : Tally {
   void operator()(const CopySet& set);
   void operator()(const CopyUsed& used);
   void operator()(const CopyRemoved& removed);
-  void operator()(const DiskVisited& visited) { state_.pools.at(visited.pool).disk.visit = visited.visit; }
+  void operator()(const DiskVisited& visited);
+  void operator()(const PutNoted& noted);
 
   void operator()(const ChangeBegun& begun);
   void operator()(const ChangeEnded& ended);

@@ -298,6 +298,12 @@ struct DiskVisited {
   PoolId pool;
   std::uint64_t visit;
 };
+// The user has put the name while the disk's catalogue was unread. An empty name stands for more than are noted.
+struct PutNoted {
+  PoolId pool;
+  std::string name;
+  Uid uid;
+};
 // Asks the server to carry it out.
 struct ChangeBegun {
   ChangeId change;
@@ -362,7 +368,7 @@ using Record =
                  TicketRemoved, GradientSet, GradientRemoved, AnswerKept, AnswerForgotten, CountersRaised, NoticeTaken,
                  SegmentUsed, SlotUsed, TicketsRenewed, EndAdded, EndRemoved, LinkAdded, LinkLeft, LinkRemoved,
                  LoanPinned, LoanUnpinned, BufferRecharged, ImportWatched, ImportForgotten, ForkBegun, ForkFinished,
-                 RangeAdded, RangeCommitted, RangeRetired, SegmentLocked, SegmentUnlocked, CopySet, CopyUsed,
+                 PutNoted, RangeAdded, RangeCommitted, RangeRetired, SegmentLocked, SegmentUnlocked, CopySet, CopyUsed,
                  CopyRemoved, DiskVisited, ChangeBegun, ChangeEnded, FetchExtended, FetchEnded>;
 
 }  // namespace tensord::broker

@@ -6,7 +6,7 @@ namespace tensord::broker {
 namespace {
 
 // About a millisecond's work.
-constexpr std::size_t kRecordsAtOnce = 4096;
+constexpr std::size_t kRecordsAtOnce = 1024;
 
 template <class Kind, class... Kinds>
 constexpr bool kIsAmong = (std::is_same_v<Kind, Kinds> || ...);
@@ -92,6 +92,8 @@ void Snapshot::set_aside_the_rest() {
   for (PoolId pool = 0; pool < state_.pools.size(); ++pool) {
     if (const std::uint64_t visit = state_.pools[pool].disk.visit; visit != 0)
       records.emplace_back(DiskVisited{pool, visit});
+    for (const auto& [name, uid] : state_.pools[pool].disk.put_meanwhile)
+      records.emplace_back(PutNoted{pool, name, uid});
   }
   for (const auto& [id, change] : state_.disks.changes) records.emplace_back(ChangeBegun{id, change});
   for (const auto& [revision, buffers] : state_.disks.fetches) {

@@ -16,7 +16,7 @@ class Table {
   using Shard = boost::unordered_map<Key, Value>;
   using key_type = Key;
   using value_type = typename Shard::value_type;
-  static constexpr std::size_t kShards = 256;
+  static constexpr std::size_t kShards = 1024;
 
   class Iterator {
    public:
