@@ -32,6 +32,13 @@ auto take_shard(const Table<Key, Value>& table, std::size_t& next) {
   return entries;
 }
 
+// Freeing all of a large set at once would be a pause. Returns whether it is empty.
+template <class Set>
+bool erase_some(Set& set) {
+  for (std::size_t count = 0; count < kRecordsAtOnce && !set.empty(); ++count) set.erase(set.begin());
+  return set.empty();
+}
+
 }  // namespace
 
 std::shared_ptr<Snapshot> Snapshot::begin(const State& state) {
@@ -159,7 +166,9 @@ bool Snapshot::emit_some(const Emit& emit) {
     records.pop_front();
   }
   if (!records.empty()) return false;
-  changed_keys_.at(section_).clear();
+  if (!erase_some(changed_keys_.at(section_))) return false;
+  if (section_ == kBuffers && !erase_some(changed_buffers_)) return false;
+  if (section_ == kHolds && !erase_some(changed_slots_)) return false;
   section_ = static_cast<Section>(section_ + 1);
   table_is_done_ = false;
   next_shard_ = 0;
