@@ -47,8 +47,10 @@ Connection::Connection(Address address, Line::Parts parts, const MappedFile& led
 Response Connection::call(wire::Call call, std::span<const int> descriptors) {
   assert(descriptors.empty() || carries_descriptors(call));
   ConnectionLock lock(mutex_);
-  // It may have begun just before the client was closed.
-  if (state_(lock).calls_aborted && is_clients_own(call)) fail(Code::closed, "the client was closed");
+  // It may have begun just before the client was closed. But a client that has replaced this session still puts its
+  // tensors through it.
+  const bool is_put = std::holds_alternative<wire::Put>(call) || std::holds_alternative<wire::PutMany>(call);
+  if (state_(lock).calls_aborted && is_clients_own(call) && !is_put) fail(Code::closed, "the client was closed");
   PendingCall& pending = calls_(lock).add(std::move(call), descriptors.size());
   const AtExit end([&] { end_call(lock, pending); });
   std::uint64_t* const timeout = timeout_of(pending.request.call);
