@@ -8,8 +8,11 @@ namespace {
 // What is new mostly belongs at the end.
 template <class Index>
 void list(Index& index, typename Index::value_type entry, int sign) {
-  if (sign > 0) index.insert(index.end(), std::move(entry));
-  if (sign < 0) index.erase(entry);
+  if (sign > 0) {
+    index.insert(index.end(), std::move(entry));
+  } else {
+    index.erase(entry);
+  }
 }
 
 void list(std::map<Uid, NamesByUse>& by_owner, Uid owner, Nanos used, const std::string& key, int sign) {
