@@ -80,7 +80,8 @@ void check(const Client& client, const Log& log) {
     ++found[value ? match->kind : static_cast<char>(kMissing)];
   }
   std::cout << "checked: " << found[kPersistent] << " persistent, " << found[kEvictable] << " evictable, "
-            << found[kMissing] << " rightly missing" << std::endl;
+            << found[kMissing] << " rightly missing\n"
+            << std::flush;
 }
 
 [[noreturn]] void change_for_ever(const Client& client, const Log& log, unsigned thread, std::uint64_t seed) {
