@@ -16,6 +16,8 @@ import tensord
 
 BLOCKS = 64
 CAPACITY = 256 << 20
+# scripts/bench-compare runs this on 0.1.0 too, where single calls stand in for a batch.
+HAS_BATCHES = hasattr(tensord.Client, "get_many")
 
 
 @contextlib.contextmanager
@@ -40,11 +42,11 @@ def _time_new_client(socket: str, get: Callable[[tensord.Client], Sequence[tenso
 def _batch_row(label: str, size: int, at_least: float, repetitions: int) -> Row:
     names = [f"kv/{number}" for number in range(BLOCKS)]
     with _daemon() as socket, tensord.connect(socket, timeout=10) as client:
-        client.put_many({name: numpy.full(size, number, "uint8") for number, name in enumerate(names)})
-        trials = {
-            "batch": functools.partial(_time_new_client, socket, lambda reader: reader.get_many(names)),
-            "single": functools.partial(_time_new_client, socket, lambda reader: [reader.get(name) for name in names]),
-        }
+        for number, name in enumerate(names):
+            client.put(name, numpy.full(size, number, "uint8"))
+        single = functools.partial(_time_new_client, socket, lambda reader: [reader.get(name) for name in names])
+        batch = functools.partial(_time_new_client, socket, lambda reader: reader.get_many(names))
+        trials = {"batch": batch if HAS_BATCHES else single, "single": single}
         seconds = medians(trials, repetitions)
     work = f"`get_many` of {BLOCKS} blocks of {label} that are new to the client"
     return speed_row(work, seconds["batch"], f"{BLOCKS} `get`s", seconds["single"], at_least)
@@ -88,9 +90,7 @@ def _hit_rate_row() -> Row:
 
 
 def measure(repetitions: int) -> Iterator[Row]:
-    # scripts/bench-compare runs this on earlier packages too.
-    if not hasattr(tensord.Client, "get_many"):
-        return
     yield _batch_row("2 MiB", 2 << 20, 5, repetitions)
     yield _batch_row("16 KiB", 16 << 10, 1, repetitions)
-    yield _hit_rate_row()
+    if HAS_BATCHES:
+        yield _hit_rate_row()

@@ -85,6 +85,14 @@ TEST(Persist, OfABatchAndOfAValueThatIsThereAlready) {
   EXPECT_ERROR(already_exists, "exists", disk.persist("a", 1, 'z', {.replace = false}));
 }
 
+TEST(Persist, OfABatchStopsAtTheLimitOnNames) {
+  const DiskDaemon disk("16MiB", "[limits]\nnames = 3");
+  std::vector<std::pair<std::string, Value>> batch;
+  for (const char* name : {"a", "b", "c", "d", "e"}) batch.emplace_back(name, filled(disk.client, 1, 'x'));
+  EXPECT_ERROR(out_of_memory, "limits.names", disk.client.put_many(batch, {}, Persist::yes));
+  EXPECT_EQ(disk.client.names(), (std::vector<std::string>{"a", "b", "c"}));
+}
+
 TEST(Persist, FromC) {
   DiskDaemon disk;
   const std::string socket = disk.daemon.socket();

@@ -79,6 +79,9 @@ Outcome NameEditor::put(Call& call, const wire::Put& put, Draft& draft) {
   const std::uint64_t replaced = in_memory ? existing->second.revision : copy != nullptr ? copy->revision : 0;
   const bool is_own =
       in_memory ? existing->second.value.owner == value.owner : copy != nullptr && copy->owner == value.owner;
+  // The draft's names are not counted yet.
+  if (!is_own && draft.puts != 0 && state.usage_of(call.uid).names + draft.puts >= context_.settings().limits.names)
+    return context_.next_turn();
   const LimitEvictor::Victims victims =
       limit_evictor_.choose(call, {.stored_bytes = stored_size(value, put.name.size()), .name = !is_own}, put.name);
   if (put.conditional && replaced > put.replace_up_to)

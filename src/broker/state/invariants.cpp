@@ -73,8 +73,11 @@ bool users_are_settled(const State& state) {
 
 bool pools_are_settled(const State& state) {
   return std::ranges::all_of(state.pools, [&](const PoolUsage& pool) {
-    if (state.disks.copies.empty() && state.disks.changes.empty() && pool.disk != DiskUsage{pool.disk.visit})
-      return false;
+    const DiskUsage& disk = pool.disk;
+    const bool has_copies = disk.bytes != 0 || !disk.charged.empty() || disk.copies != 0 ||
+                            disk.persistent_copies != 0 || !disk.evictable.empty() || !disk.spills.empty();
+    if (has_copies && state.disks.copies.empty() && state.disks.changes.empty()) return false;
+    if (disk.visit != 0 && !disk.put_meanwhile.empty()) return false;
     if (pool.cells.taken() != 0) return pool.unused + pool.bytes_in_gaps() + pool.length_of_buffers <= pool.reserved;
     return pool.charged.empty() && pool.length_of_buffers == 0 && pool.evictable_refs == 0 &&
            pool.evictable_bytes == 0 && pool.stored_bytes == 0 && pool.gaps.bytes() == 0 &&
