@@ -50,7 +50,8 @@ double makes_system_calls(const std::function<void(const Client&, const Tensor&)
   test::Process child([&](const test::Line&) {
     const Client client = daemon.connect();
     const Tensor tensor = client.empty({16}, DType::uint8);
-    work(client, tensor);
+    // A client keeps several large sizes only once it has seen them recur.
+    for (int pass = 0; pass < 2; ++pass) work(client, tensor);
     if (::prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) != 0) fail_errno("cannot forbid system calls");
     for (int pass = 0; pass < 1000; ++pass) work(client, tensor);
     ::syscall(SYS_exit, 0);

@@ -118,9 +118,11 @@ def _seconds_for_each_block(store: str, rounds: int) -> list[float]:
             start = time.perf_counter()
             for number, block in enumerate(blocks):
                 put(f"{turn}/{number}", block)
-            total = sum(memoryview(get(f"{turn}/{number}"))[-1] for number in range(BATCH))
+            found = ((number, get(f"{turn}/{number}")) for number in range(BATCH))
+            hits = {number: memoryview(block)[-1] for number, block in found if block is not None}
             seconds.append((time.perf_counter() - start) / BATCH)
-            check(store, total, sum(range(BATCH)))
+            # Redis's LRU is approximate, so it loses some new blocks. A miss is quick, which favours it.
+            check(store, sum(hits.values()), sum(range(BATCH) if store == "tensord" else hits))
     return seconds[filling:]
 
 
