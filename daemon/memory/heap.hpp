@@ -9,8 +9,7 @@ namespace tensord::daemon {
 void merge_freed_blocks_at_once();
 
 // Call it as the heap grows. Once that is large, what is added to it gets huge pages, since finding one name among a
-// million would otherwise miss the TLB at every step. Such a `get` takes 1.4 times as long as one among ten names, and
-// 1.7 times without this.
+// million would otherwise miss the TLB at every step. Without this, such a `get` takes a fifth longer.
 void enlarge_heap_pages();
 
 // Gives the heap's free pages back to the system. By itself malloc does so only for those at the heap's end, so

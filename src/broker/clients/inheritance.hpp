@@ -4,7 +4,7 @@
 
 namespace tensord::broker {
 
-// Gives a forked child holds of its own on what its parent had, a few thousand in each event. Until that is finished,
+// Gives a forked child holds of its own on what its parent had, kHoldsAtOnce in each event. Until that is finished,
 // nothing that either of them does may be handled. The parent is not told that its Fork was handled until then, and so
 // releases nothing through its ledger.
 class Inheritance {

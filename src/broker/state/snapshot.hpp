@@ -10,8 +10,8 @@ namespace tensord::broker {
 
 using Emit = std::function<void(const Record&)>;
 
-// The records that rebuild a state as it was at one moment. They can be taken a few thousand at a time while the state
-// goes on changing: before an entry that is still to come is changed, its record is set aside.
+// The records that rebuild a state as it was at one moment. They can be taken a thousand or so at a time while the
+// state goes on changing: before an entry that is still to come is changed, its record is set aside.
 class Snapshot final : public Watcher {
  public:
   // The state must stay where it is until the last record has been emitted.
