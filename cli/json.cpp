@@ -85,8 +85,9 @@ Json record(const std::vector<Item>& items) {
 
 Json record(const Shown& details) {
   Json result = record(details.info);
-  result["meta"] = details.meta;
-  result["entries"] = record(details.entries);
+  // Null, since they are not known to be empty.
+  result["meta"] = details.info.resident ? Json(details.meta) : Json();
+  result["entries"] = details.info.resident ? record(details.entries) : Json();
   result["holders"] = record(details.holders);
   return result;
 }

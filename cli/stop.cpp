@@ -46,6 +46,19 @@ bool has_store(const Client& client) {
   });
 }
 
+// A copy on a disk that has failed may never be read again.
+std::uint64_t names_on_working_disks(const Client& client) {
+  const auto samples = Metrics{client.metrics()}.samples();
+  std::uint64_t names = 0;
+  for (const auto& count : samples) {
+    const auto says_it_works = [&](const auto& sample) {
+      return sample.name == "tensord_disk_up" && sample.labels == count.labels && sample.value == 1;
+    };
+    if (count.name == "tensord_disk_names" && std::ranges::any_of(samples, says_it_works)) names += count.value;
+  }
+  return names;
+}
+
 std::string what_would_be_lost(const Client& client) {
   const Status status = client.status();
   const auto holders = std::ranges::count_if(client.clients(), [](const ClientInfo& any) { return any.buffers != 0; });
@@ -53,10 +66,7 @@ std::string what_would_be_lost(const Client& client) {
   const auto add = [&](std::uint64_t count, const char* one, const char* many) {
     if (count != 0) losses += cat(losses.empty() ? "" : ", ", count, " ", count == 1 ? one : many);
   };
-  std::uint64_t on_disk = 0;
-  for (const auto& sample : Metrics{client.metrics()}.samples())
-    on_disk += sample.name == "tensord_disk_names" ? sample.value : 0;
-  add(status.names - std::min(status.names, on_disk), "name", "names");
+  add(status.names - std::min(status.names, names_on_working_disks(client)), "name", "names");
   add(status.tickets, "ticket", "tickets");
   add(client.channels().size(), "channel", "channels");
   add(holders, "client that holds tensors", "clients that hold tensors");

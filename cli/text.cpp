@@ -147,6 +147,7 @@ std::string describe(const Shown& details) {
                             {"expires", format_removal(info)},
                             {"where", format_place(info)},
                             {"holders", cat(holders.size())}});
+  if (!info.resident) text += "\nIts meta and tensors are shown once a get has brought it back into memory.\n";
   // The tensors come last, since a checkpoint has hundreds.
   if (!holders.empty()) text += "\n" + describe(holders);
   if (!meta.empty()) text += "\n" + describe(meta);

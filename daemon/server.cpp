@@ -29,7 +29,7 @@ std::uint64_t descriptor_budget(std::size_t pools, const Supervisor& supervisor)
 }
 
 broker::Settings settings_for(const Config& config, const std::vector<Pool>& pools, const Supervisor& supervisor,
-                              std::optional<blame::Attempt>& woken, StaleMappings& stale) {
+                              std::optional<blame::Attempt>& woken, StaleMappings& stale, EventLoop& loop) {
   broker::Settings settings{.daemon_uid = ::geteuid(),
                             .linger = static_cast<Nanos>(config.linger.count()),
                             .descriptors = descriptor_budget(pools.size(), supervisor),
@@ -42,6 +42,9 @@ broker::Settings settings_for(const Config& config, const std::vector<Pool>& poo
   settings.on_woken = [&woken](const broker::Call* call) {
     woken.reset();
     if (call != nullptr) woken.emplace(blame::Suspect{blame::Suspect::Kind::request, call->client, call->id});
+  };
+  settings.dispose = [&loop](std::shared_ptr<void> garbage) {
+    loop.work([garbage = std::move(garbage)]() mutable { garbage.reset(); });
   };
   return settings;
 }
@@ -56,7 +59,7 @@ Server::Server(const Config& config, ConfigFile& config_file, const Listener& li
       driver_(loop_),
       segments_(loop_, worker_count(), driver_),
       links_(supervisor),
-      broker_(settings_for(config, pools_, supervisor, woken_, stale_)),
+      broker_(settings_for(config, pools_, supervisor, woken_, stale_, loop_)),
       connections_(loop_, broker_, *this, config.spin.count() != 0),
       stale_(broker_, connections_),
       recorder_(loop_, std::move(recovered.journal), std::move(recovered.revisions)),

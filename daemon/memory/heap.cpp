@@ -6,7 +6,10 @@
 
 #include <fstream>
 #include <span>
+#include <system_error>
+#include <utility>
 
+#include "base/parallel.hpp"
 #include "base/sizes.hpp"
 
 namespace tensord::daemon {
@@ -20,6 +23,15 @@ std::span<std::byte> heap_range() {
   auto* const end = static_cast<std::byte*>(::sbrk(0));
   static std::byte* const start = end - reinterpret_cast<std::uintptr_t>(end) % page_size();
   return {start, std::max(start, end)};
+}
+
+// A virtual machine's host can take 10 ms to supply a huge page. It goes a page at a time, because the heap cannot grow
+// during the call. A kernel before 5.14 refuses it, and so does any once the heap has shrunk.
+void populate(std::span<std::byte> range) {
+  constexpr int kPopulateWrite = 23;
+  constexpr std::size_t kAtOnce = 2 * kMiB;
+  std::byte* const start = range.data() - reinterpret_cast<std::uintptr_t>(range.data()) % kAtOnce;
+  for (std::size_t at = 0; at < range.size(); at += kAtOnce) ::madvise(start + at, kAtOnce, kPopulateWrite);
 }
 
 // The private memory that is resident, beyond twice what is needed.
@@ -38,10 +50,16 @@ void merge_freed_blocks_at_once() { ::mallopt(M_MXFAST, 0); }
 
 void enlarge_heap_pages() {
   const std::span<std::byte> heap = heap_range();
-  if (heap.size() < kHeapStep) return;
+  static std::byte* advised_end = nullptr;
+  std::byte* const end = heap.data() + heap.size();
+  if (heap.size() < kHeapStep || std::exchange(advised_end, end) == end) return;
   // The advice must come before the pages are touched, so the heap has to be extended well ahead of its use.
   ::mallopt(M_TOP_PAD, kHeapStep);
   ::madvise(heap.data(), heap.size(), MADV_HUGEPAGE);
+  try {
+    start_background_thread([end] { populate({end - kHeapStep, end}); });
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the pages then come when they are touched.
+  }
 }
 
 bool HeapTrimmer::is_due(std::uint64_t needed) const {

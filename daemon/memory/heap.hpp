@@ -9,7 +9,8 @@ namespace tensord::daemon {
 void merge_freed_blocks_at_once();
 
 // Call it as the heap grows. Once that is large, what is added to it gets huge pages, since finding one name among a
-// million would otherwise miss the TLB at every step. Without this, such a `get` takes a fifth longer.
+// million would otherwise miss the TLB at every step. Without this, such a `get` takes a fifth longer. Another thread
+// has the kernel supply those pages ahead of their use.
 void enlarge_heap_pages();
 
 // Gives the heap's free pages back to the system. By itself malloc does so only for those at the heap's end, so

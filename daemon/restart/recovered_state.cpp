@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "daemon/common/log.hpp"
+#include "daemon/memory/heap.hpp"
 
 namespace tensord::daemon {
 namespace {
@@ -23,7 +24,7 @@ Fd journal_file(Supervisor& supervisor, std::uint64_t number) {
 
 std::optional<journal::Contents> read(journal::Journal& journal) {
   try {
-    return journal.read();
+    return journal.read(enlarge_heap_pages);
   } catch (const Error& error) {
     fail(error.code(), "cannot take over from the daemon before, because of its journal: ", error.what(),
          ". Nothing has been destroyed. ",

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "broker/pool_config.hpp"
 #include "broker/state/records.hpp"
@@ -32,6 +33,8 @@ struct Settings {
   std::function<std::uint64_t(PoolId)> stale_bytes;
   // If set, it is shown each call that has waited before that is served again, and null afterwards.
   std::function<void(const Call*)> on_woken;
+  // If set, it is given what would take long to free, and may do that on any thread.
+  std::function<void(std::shared_ptr<void>)> dispose;
 };
 
 }  // namespace tensord::broker

@@ -8,6 +8,7 @@
 
 #include "base/fail.hpp"
 #include "base/sizes.hpp"
+#include "broker/state/replay.hpp"
 #include "shared/ledger.hpp"
 
 namespace tensord::journal {
@@ -31,8 +32,10 @@ struct EntryHeader {
 
 // A journal may be this much more than twice its snapshot.
 constexpr std::uint64_t kSlack = 256 * kKiB;
+// A state up to this weight is compacted at once.
+constexpr std::uint64_t kLightState = kMiB;
 // What one step copies, and what it gives back of the file that is not in use.
-constexpr std::uint64_t kCopiedAtOnce = kMiB;
+constexpr std::uint64_t kCopiedAtOnce = 256 * kKiB;
 constexpr std::uint64_t kFreedAtOnce = 4 * kMiB;
 constexpr std::uint64_t kSnapshotEntryBytes = 64 * kKiB;
 
@@ -97,7 +100,7 @@ Journal::Journal(std::array<Fd, 2> files) : files_{{{std::move(files[0])}, {std:
   current_ = generation_of(files_[1].mapping) > generation_of(files_[0].mapping) ? 1 : 0;
 }
 
-std::optional<Contents> Journal::read() {
+std::optional<Contents> Journal::read(std::function<void()> as_it_grows) {
   File& file = files_.at(current_);
   if (generation_of(file.mapping) == 0) return std::nullopt;
   const Header& header = header_of(file.mapping);
@@ -113,16 +116,17 @@ std::optional<Contents> Journal::read() {
   std::string_view entry = next_entry(bytes, offset);
   std::vector<PoolIdentity> pools = decode_pools(entry);
   if (pools.size() > shared::kMaxPools) fail(Code::invalid_argument, "it lists too many pools");
-  broker::State state(pools.size());
+  broker::Replay replay(pools.size(), std::move(as_it_grows));
   while (offset < file.end) {
     const std::uint64_t start = offset;
     try {
-      for (entry = next_entry(bytes, offset); !entry.empty();) state.apply(decode_record(entry));
+      for (entry = next_entry(bytes, offset); !entry.empty();) replay.apply(decode_record(entry));
     } catch (const std::out_of_range&) {
       fail(Code::invalid_argument, "the entry at byte ", start, " does not fit those before it");
     }
   }
 
+  broker::State state = std::move(replay).finish();
   if (header.format == kFormat) pools_ = pools;
   // The snapshot's size is not recorded, and the journal was at most about twice that.
   snapshot_size_ = file.end / 2;
@@ -148,11 +152,11 @@ void Journal::append(std::span<const broker::Record> records, const broker::Stat
   };
   const bool is_due = !compaction_ && new_end > kSlack && outgrown();
   // A snapshot has the event in it.
-  if (bytes > UINT32_MAX || (is_due && weight_of(state) <= kCopiedAtOnce)) return compact(state);
+  if (bytes > UINT32_MAX || (is_due && weight_of(state) <= kLightState)) return compact(state);
   files_.at(current_).add_entry(entry_.view());
   if (bytes > kKeptBytes) entry_ = {};
   if (is_due) begin_compaction(state);
-  if ((appended_since_step_ += bytes) > kCopiedAtOnce / 4) step();
+  if ((appended_since_step_ += bytes) > kCopiedAtOnce / 2) step();
 }
 
 void Journal::step() {

@@ -52,7 +52,8 @@ class Journal {
   explicit Journal(std::array<Fd, 2> files);
 
   // Nothing if there is no journal. Throws `unsupported` for a later format and `invalid_argument` for a damaged one.
-  std::optional<Contents> read();
+  // `as_it_grows` is called now and then while the state is built.
+  std::optional<Contents> read(std::function<void()> as_it_grows = {});
 
   // Comes before append(), and again when the pools have changed. `state` is what has been read or appended so far.
   void begin(std::vector<PoolIdentity> pools, const broker::State& state);

@@ -39,7 +39,7 @@ inline constexpr std::size_t kMaxParts = kMaxTensorBuffers + 1;
 inline constexpr std::uint32_t kMaxSpares = 31;
 inline constexpr std::size_t kMaxRememberedReplies = 256;
 // The most items of a batch that one request serves.
-inline constexpr std::size_t kMaxBatch = 1024;
+inline constexpr std::size_t kMaxBatch = 256;
 inline constexpr std::size_t kMaxBorrowed = 1024;
 inline constexpr std::size_t kMaxWatchedImports = 4096;
 

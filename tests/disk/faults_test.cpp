@@ -111,6 +111,16 @@ TEST(MissingDisk, IsFoundByItselfAndBringsBackNothingThatWasRemovedBeforeARestar
   EXPECT_EQ(disk.client.names(), std::vector<std::string>{"kept"});
 }
 
+TEST(MissingDisk, KeepsTensorctlFromStoppingADaemonThatHasTheOnlyCopyWithinReach) {
+  DiskDaemon disk;
+  disk.persist("a", 1, 'a');
+  std::filesystem::rename(disk.folder(), disk.volume / "away");
+  std::ofstream(disk.folder()) << "in the way";
+  disk.daemon.restart();
+  const Outcome outcome = run({program("tensorctl"), "--socket", disk.daemon.socket(), "stop"});
+  EXPECT_TRUE(contains(outcome.err, "still has 1 name")) << outcome.err;
+}
+
 TEST(Folder, WithoutItsCatalogueKeepsItsValues) {
   DiskDaemon disk;
   const std::uint64_t revision = disk.persist("a", 1, 'a');

@@ -226,6 +226,8 @@ TEST(DefaultDisk, IsMadeByTheFirstPersistKeepsNoDaemonAliveAndIsReachedByTensorc
   EXPECT_TRUE(contains(tensorctl({"stop"}), "Stopped"));
 
   EXPECT_TRUE(contains(tensorctl({"ls"}), "disk, persistent"));
+  EXPECT_TRUE(contains(tensorctl({"show", "kept"}), "once a get has brought it back"));
+  EXPECT_TRUE(contains(tensorctl({"--json", "show", "kept"}), "\"entries\": null"));
   tensorctl({"get", "kept", home / "back.npy"});
   EXPECT_EQ(read_file(home / "back.npy"), read_file(home / "value.npy"));
   EXPECT_TRUE(contains(tensorctl({"stop"}), "Stopped"));

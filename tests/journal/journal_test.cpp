@@ -114,6 +114,33 @@ TEST(Journal, NextDaemonReadsTheSameStateAndGoesOn) {
   EXPECT_TRUE(writer.files.state() == contents.state);
 }
 
+TEST(Journal, NamesAreSortedByKeyUseAndExpiryAsIfTheyHadComeOneByOne) {
+  Writer writer;
+  tell_story(writer);
+  std::mt19937 random(1);  // NOLINT(cert-*)
+  // Keys that end, and differ, on both sides of each eighth byte, and times that are often the same.
+  const auto key = [&] {
+    std::string letters(random() % 20, 'k');
+    for (int more = 0; more < 6; ++more) letters += std::array{"", "k", "l", "é"}.at(random() % 4);
+    return letters + "k";
+  };
+  for (std::uint64_t revision = 2; revision < 30'000; ++revision) {
+    Name name = name_of(3, revision);
+    name.value.owner += random() % 2;
+    name.evictable = random() % 2 == 0;
+    name.persistent = !name.evictable && random() % 2 == 0;
+    name.used = random() % 100;
+    if (random() % 2 == 0) name.expiry = random() % 100;
+    const std::string chosen = key();
+    std::vector<Record> event{NameSet{chosen, name}};
+    if (name.may_leave_memory() && random() % 2 == 0) event.emplace_back(NameUsed{chosen, random() % 100});
+    if (random() % 20 == 0) event.emplace_back(NameRemoved{chosen});
+    writer.event(event);
+  }
+  ASSERT_GT(writer.state.names.size(), 5000);
+  EXPECT_TRUE(writer.files.state() == writer.state);
+}
+
 TEST(Journal, EventIsThereWholeOrNotAtAllWhereverItsWriterIsKilled) {
   Writer writer;
   for (const std::vector<Record>& event : story()) {

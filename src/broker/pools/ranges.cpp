@@ -5,7 +5,7 @@
 namespace tensord::broker {
 namespace {
 
-constexpr std::size_t kMostRangesAtOnce = 512;
+constexpr std::size_t kMostRangesAtOnce = 128;
 // Smaller gaps stay until their room is needed, because giving them back splits huge pages.
 constexpr std::uint64_t kLeastGapToAge = 2 * kMiB;
 

@@ -11,6 +11,14 @@ constexpr std::size_t kNamesTakenAtOnce = 256;
 
 }  // namespace
 
+std::shared_ptr<Eviction> Eviction::begin(const Context& context, LimitEvictor& names, const Lack& lack) {
+  return {new Eviction(context, names, lack), [dispose = context.settings().dispose](Eviction* ended) {
+            std::unique_ptr<Eviction> owned(ended);
+            const bool has_taken_turns = !ended->last_seen_.second.empty();
+            if (dispose && has_taken_turns) dispose(std::move(owned));
+          }};
+}
+
 Eviction::Search Eviction::search_some() {
   OldestFirst oldest;
   oldest.add(context_.state().evictable_names, last_seen_);

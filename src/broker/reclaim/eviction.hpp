@@ -18,6 +18,9 @@ class Eviction {
   Eviction(const Context& context, LimitEvictor& names, const Lack& lack)
       : context_(context), names_(names), uid_(lack.uid), shortfall_(context.state(), lack), began_(context.now()) {}
 
+  // One that has grown large goes to Settings::dispose in the end.
+  static std::shared_ptr<Eviction> begin(const Context& context, LimitEvictor& names, const Lack& lack);
+
   Search search_some();
   // After a search that has found enough. It leaves out the names that have been used since.
   LimitEvictor::Victims take_some();

@@ -42,7 +42,7 @@ Evictor::Result Evictor::nothing_to_evict(PoolId pool) const {
 Evictor::Result Evictor::evict(Call& call, const Lack& lack) {
   const bool goes_on = call.eviction != nullptr;
   if (!goes_on && is_hopeless(lack)) return nothing_to_evict(lack.pool);
-  const auto eviction = goes_on ? std::move(call.eviction) : std::make_shared<Eviction>(context_, names_, lack);
+  const auto eviction = goes_on ? std::move(call.eviction) : Eviction::begin(context_, names_, lack);
   const Eviction::Search search = eviction->search_some();
   if (search == Eviction::Search::not_enough) return nothing_to_evict(lack.pool);
 

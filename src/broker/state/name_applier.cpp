@@ -33,7 +33,7 @@ void move_in(NamesByUse& names, const std::string& key, Nanos from, Nanos to) {
 void NameApplier::operator()(const NameSet& set) {
   const auto [name, is_new] = state_.names.insert(set.name);
   if (is_new) {
-    state_.sorted_names.insert(set.name);
+    if (sorts()) state_.sorted_names.insert(set.name);
     count_only_on_disk(set.name, -1);
   }
   count(set.name, name, -1);
@@ -44,7 +44,9 @@ void NameApplier::operator()(const NameSet& set) {
 
 void NameApplier::operator()(const NameUsed& used) {
   Name& name = state_.names.at(used.name);
-  move_in(by_use(name).at(name.value.owner), used.name, std::exchange(name.used, used.when), used.when);
+  if (!name.may_leave_memory()) throw std::out_of_range("the name's uses are not counted");
+  const Nanos before = std::exchange(name.used, used.when);
+  if (sorts()) move_in(state_.names_by_use(name).at(name.value.owner), used.name, before, used.when);
 }
 
 void NameApplier::operator()(const NameRemoved& removed) {
@@ -110,8 +112,9 @@ void NameApplier::count(const std::string& key, const Name& name, int sign) {
   if (name.value.parts.empty()) return;
   count(name.value, key.size(), sign, name.may_leave_memory());
   tally(name.value.owner, &UserUsage::names, 1, sign);
+  if (!sorts()) return;
   if (name.expiry != kNever) list(state_.name_expiries, {name.expiry, key}, sign);
-  if (name.may_leave_memory()) list(by_use(name), name.value.owner, name.used, key, sign);
+  if (name.may_leave_memory()) list(state_.names_by_use(name), name.value.owner, name.used, key, sign);
 }
 
 void NameApplier::count(const std::string& key, const Copy& copy, int sign) {

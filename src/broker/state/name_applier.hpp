@@ -31,9 +31,7 @@ class NameApplier : Tally {
   void count(ChangeId id, const Change& pending, int sign);
   void count_only_on_disk(const std::string& key, int sign);
   void charge_disk(PoolId pool, Uid uid, std::uint64_t bytes, int sign);
-  std::map<Uid, NamesByUse>& by_use(const Name& name) {
-    return name.persistent ? state_.persistent_names : state_.evictable_names;
-  }
+  [[nodiscard]] bool sorts() const { return origin_ != Origin::replay; }
 };
 
 }  // namespace tensord::broker

@@ -20,15 +20,19 @@ void emit_hold(ClientId client, const Hold& hold, const Emit& emit) {
   if (!hold.live() && hold.id != 0) emit(SlotUsed{client, hold.id});
 }
 
-// The entries of the table's next shard, or all that are left if it has only one.
+// The unchanged entries of the table's next shard, or all that are left if it has only one.
 template <class Key, class Value>
-auto take_shard(const Table<Key, Value>& table, std::size_t& next) {
+auto take_shard(const Table<Key, Value>& table, std::size_t& next,
+                std::map<std::size_t, std::unordered_set<Key>>& changed) {
   std::vector<const typename Table<Key, Value>::value_type*> entries;
   const bool is_split = table.shards().size() > 1;
   for (const auto& entry : table.shards()[is_split ? next : 0]) {
-    if (is_split || table.shard_of(entry.first) >= next) entries.push_back(&entry);
+    const std::size_t shard = is_split ? next : table.shard_of(entry.first);
+    const auto keys = changed.find(shard);
+    if (shard >= next && (keys == changed.end() || !keys->second.contains(entry.first))) entries.push_back(&entry);
   }
   next = is_split ? next + 1 : table.kShards;
+  changed.erase(changed.begin(), changed.lower_bound(next));
   return entries;
 }
 
@@ -109,26 +113,26 @@ void Snapshot::set_aside_the_rest() {
 }
 
 void Snapshot::before(const Record& record) {
-  const auto is_behind_last_key = [this](const std::string& key) { return last_key_ && key <= *last_key_; };
   const auto keep = [&]<class Kind>(const Kind& change) {
     if constexpr (kIsAmong<Kind, LengthChanged, BufferFreed, BufferRecharged>) {
       before_buffer(change.buffer);
     } else if constexpr (kIsAmong<Kind, HoldAdded, HoldChanged, HoldDropped>) {
       before_hold(change.client, change.hold);
-    } else if constexpr (kIsAmong<Kind, NameSet, NameUsed, NameRemoved>) {
-      before_entry<NameSet>(kNames, state_.names, change.name, state_.names.shard_of(change.name) < next_shard_);
+    } else if constexpr (kIsAmong<Kind, NameSet, NameRemoved>) {
+      before_name(change.name);
     } else if constexpr (kIsAmong<Kind, TicketAdded, TicketClaimed, TicketExpirySet, TicketRemoved>) {
-      before_entry<TicketAdded>(kTickets, state_.tickets, change.ticket, is_behind_last_key(change.ticket));
-    } else if constexpr (kIsAmong<Kind, CopySet, CopyUsed, CopyRemoved>) {
-      before_entry<CopySet>(kCopies, state_.disks.copies, change.name, is_behind_last_key(change.name));
+      before_entry<TicketAdded>(kTickets, state_.tickets, change.ticket);
+    } else if constexpr (kIsAmong<Kind, CopySet, CopyRemoved>) {
+      before_entry<CopySet>(kCopies, state_.disks.copies, change.name);
     }
   };
   std::visit(keep, record);
 }
 
 void Snapshot::before_buffer(BufferId id) {
-  const bool is_passed = section_ > kBuffers || (section_ == kBuffers && state_.buffers.shard_of(id) < next_shard_);
-  if (is_passed || id > last_id_ || !changed_buffers_.insert(id).second) return;
+  const std::size_t shard = state_.buffers.shard_of(id);
+  const bool is_passed = section_ > kBuffers || (section_ == kBuffers && shard < next_shard_);
+  if (is_passed || id > last_id_ || !changed_buffers_[shard].insert(id).second) return;
   set_aside_[kBuffers].emplace_back(record_of(id, state_.buffers.at(id)));
 }
 
@@ -141,10 +145,17 @@ void Snapshot::before_hold(ClientId client, HoldId hold) {
     emit_hold(client, holds[slot.second], [this](const Record& record) { set_aside_[kHolds].push_back(record); });
 }
 
-// `is_passed` counts only while this is the present section.
+void Snapshot::before_name(const std::string& key) {
+  const std::size_t shard = state_.names.shard_of(key);
+  const bool is_passed = section_ > kNames || (section_ == kNames && shard < next_shard_);
+  if (is_passed || !changed_names_[shard].insert(key).second) return;
+  if (const auto found = state_.names.find(key); found != state_.names.end())
+    set_aside_[kNames].emplace_back(NameSet{key, found->second});
+}
+
 template <class Set, class Entries>
-void Snapshot::before_entry(Section section, const Entries& entries, const std::string& key, bool is_passed) {
-  if (section_ > section || (section_ == section && (table_is_done_ || is_passed))) return;
+void Snapshot::before_entry(Section section, const Entries& entries, const std::string& key) {
+  if (section_ > section || (section_ == section && (table_is_done_ || (last_key_ && key <= *last_key_)))) return;
   if (!changed_keys_.at(section).insert(key).second) return;
   if (const auto found = entries.find(key); found != entries.end())
     set_aside_.at(section).emplace_back(Set{key, found->second});
@@ -167,7 +178,6 @@ bool Snapshot::emit_some(const Emit& emit) {
   }
   if (!records.empty()) return false;
   if (!erase_some(changed_keys_.at(section_))) return false;
-  if (section_ == kBuffers && !erase_some(changed_buffers_)) return false;
   if (section_ == kHolds && !erase_some(changed_slots_)) return false;
   section_ = static_cast<Section>(section_ + 1);
   table_is_done_ = false;
@@ -177,12 +187,11 @@ bool Snapshot::emit_some(const Emit& emit) {
 }
 
 bool Snapshot::emit_buffers(const Emit& emit) {
-  auto entries = take_shard(state_.buffers, next_shard_);
+  auto entries = take_shard(state_.buffers, next_shard_, changed_buffers_);
   // That is about the order of their places, in which the gaps between them are quickest to rebuild.
   std::ranges::sort(entries, {}, [](const auto* entry) { return entry->first; });
   for (const auto* entry : entries) {
-    if (entry->first <= last_id_ && !changed_buffers_.contains(entry->first))
-      emit(record_of(entry->first, entry->second));
+    if (entry->first <= last_id_) emit(record_of(entry->first, entry->second));
   }
   return next_shard_ == state_.buffers.kShards;
 }
@@ -204,8 +213,7 @@ bool Snapshot::emit_holds(const Emit& emit) {
 bool Snapshot::emit_names(const Emit& emit) {
   // One record for all, whose strings keep their memory.
   Record record = NameSet{};
-  for (const auto* entry : take_shard(state_.names, next_shard_)) {
-    if (changed_keys_[kNames].contains(entry->first)) continue;
+  for (const auto* entry : take_shard(state_.names, next_shard_, changed_names_)) {
     std::get<NameSet>(record).name = entry->first;
     std::get<NameSet>(record).entry = entry->second;
     emit(record);

@@ -11,7 +11,8 @@ namespace tensord::broker {
 using Emit = std::function<void(const Record&)>;
 
 // The records that rebuild a state as it was at one moment. They can be taken a thousand or so at a time while the
-// state goes on changing: before an entry that is still to come is changed, its record is set aside.
+// state goes on changing: before an entry that is still to come is changed, its record is set aside. Only the times
+// of last use may be later ones, which the records that follow the snapshot set in any case.
 class Snapshot final : public Watcher {
  public:
   // The state must stay where it is until the last record has been emitted.
@@ -27,14 +28,19 @@ class Snapshot final : public Watcher {
   enum Section { kMemory, kBuffers, kClients, kHolds, kNames, kTickets, kCopies, kRest, kEnd };
   using Slot = std::pair<ClientId, std::uint32_t>;
 
+  // Keys of a Table, by its shards, so that they never have to be rehashed or freed all at once.
+  template <class Key>
+  using ByShard = std::map<std::size_t, std::unordered_set<Key>>;
+
   void set_aside_memory();
   void set_aside_clients();
   void set_aside_the_rest();
 
   void before_buffer(BufferId id);
   void before_hold(ClientId client, HoldId hold);
+  void before_name(const std::string& key);
   template <class Set, class Entries>
-  void before_entry(Section section, const Entries& entries, const std::string& key, bool is_passed);
+  void before_entry(Section section, const Entries& entries, const std::string& key);
 
   // Each returns whether it has reached the end of its table.
   bool emit_buffers(const Emit& emit);
@@ -54,7 +60,8 @@ class Snapshot final : public Watcher {
 
   std::array<std::deque<Record>, kEnd> set_aside_;
   // The entries that have changed, and so must not be taken from the state.
-  std::unordered_set<BufferId> changed_buffers_;
+  ByShard<BufferId> changed_buffers_;
+  ByShard<std::string> changed_names_;
   std::set<Slot> changed_slots_;
   std::array<std::set<std::string>, kEnd> changed_keys_;
 };

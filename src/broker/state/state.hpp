@@ -127,7 +127,8 @@ struct WatcherSlot {
 };
 
 // Who made a record. One of the broker's own that does not fit the state is a bug. A journal may merely be damaged.
-enum class Origin { broker, journal };
+// A replay is a journal whose names are not sorted as they come, see Replay.
+enum class Origin { broker, journal, replay };
 
 // Everything that must outlive the daemon. Only apply() changes it, and derives all counts and indexes as it goes.
 struct State {
@@ -139,6 +140,9 @@ struct State {
   // The bytes in its buffers, or in those of one pool.
   [[nodiscard]] std::uint64_t length_of(const StoredValue& value, std::optional<PoolId> pool = {}) const;
   [[nodiscard]] std::uint64_t name_count() const { return names.size() + disks.only_on_disk; }
+  std::map<Uid, NamesByUse>& names_by_use(const Name& name) {
+    return name.persistent ? persistent_names : evictable_names;
+  }
   bool operator==(const State&) const = default;
 
   std::uint64_t last_id = 0;

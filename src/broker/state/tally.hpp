@@ -16,7 +16,7 @@ class Tally {
  protected:
   template <class Count>
   Count change(Count& count, std::uint64_t amount, int sign) const {
-    assert(sign > 0 || count >= amount || origin_ == Origin::journal);
+    assert(sign > 0 || count >= amount || origin_ != Origin::broker);
     return count += static_cast<Count>(sign * amount);
   }
 
@@ -54,9 +54,7 @@ class Tally {
   }
 
   State& state_;
-
- private:
-  [[maybe_unused]] Origin origin_;
+  const Origin origin_;
 };
 
 }  // namespace tensord::broker
