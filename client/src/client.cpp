@@ -86,6 +86,18 @@ std::uint64_t Client::put(std::string_view name, const Value& value, const PutOp
                      options.placement);
 }
 
+std::uint64_t Client::put_if_revision(std::string_view name, const Value& value, std::uint64_t revision,
+                                      const PutOptions& options, Persist persist) const {
+  if (!options.replace)
+    fail(Code::invalid_argument,
+         "the revision says what may be replaced, so leave replace true; 0 allows only a new name");
+  wire::Put request = detail::put_request(name, options, options.writable, persist);
+  request.exactly = true;
+  request.replace_up_to = revision;
+  return detail::put(session_for(ClientState::of(*this), value), request, value, {.meta = options.meta},
+                     options.placement);
+}
+
 Value Client::get(std::string_view name, const GetOptions& options) const {
   wire::check_name(name);
   const detail::TimeLimit limit(options.timeout);

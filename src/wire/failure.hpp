@@ -19,4 +19,10 @@ inline Error no_such_pool(std::string_view name) {
   return {Code::not_found, cat("there is no pool ", quote(name), "; tensorctl pools lists them")};
 }
 
+inline Error not_at_revision(std::string_view name, std::uint64_t revision) {
+  if (revision == 0)
+    return {Code::changed, cat("the name ", quote(name), " exists already; get it, and use its revision")};
+  return {Code::changed, cat("the name ", quote(name), " does not have revision ", revision, " now; get it again")};
+}
+
 }  // namespace tensord::wire

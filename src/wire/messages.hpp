@@ -236,6 +236,7 @@ struct Put {
   std::uint64_t ttl = 0;
   bool evictable = false;
   bool persist = false;
+  bool exactly = false;
   bool operator==(const Put&) const = default;
 };
 

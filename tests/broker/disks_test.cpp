@@ -115,5 +115,27 @@ TEST(FailedPut, LeavesItsBufferWritable) {
   EXPECT_EQ(desk.broker.state().name_count(), 0U);
 }
 
+TEST(ExactPut, WaitsForTheChangeBeforeItAndComparesWithThat) {
+  DiskDesk desk;
+  desk.broker.add_copies(0, {copy_named("a", 7)}, desk.now);
+  desk.open();
+  const wire::Put put{.name = "a", .value = {{desk.allocate(1, desk.bob)}}, .replace_up_to = 7, .exactly = true};
+  const auto first = desk.send(desk.bob, put);
+  const auto second = desk.send(desk.bob, put);
+  EXPECT_TRUE(desk.waits(first) && desk.waits(second));
+  desk.broker.change_ended(desk.first_change(), std::nullopt, desk.now);
+  EXPECT_EQ(std::get<wire::Published>(desk.result(first)).revision, 8U);
+  EXPECT_TRUE(contains(desk.refusal_of(second), "does not have revision 7"));
+}
+
+TEST(ExactPut, DoesNotTakeANameOnAnUnreadDiskForMissing) {
+  DiskDesk desk;
+  desk.broker.set_disk_status(0, {.phase = DiskPhase::closed, .fault = "it is not mounted"}, desk.now);
+  const wire::Put put{.name = "a", .value = {{desk.allocate(1)}}, .exactly = true};
+  EXPECT_ERROR(system, "it is not mounted", desk.ask<wire::Published>(put));
+  desk.open();
+  EXPECT_EQ(desk.ask<wire::Published>(put).revision, 1U);
+}
+
 }  // namespace
 }  // namespace tensord::test

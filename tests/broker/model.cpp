@@ -132,8 +132,9 @@ struct Model::Turn {
     if (lacks(put.value.holds)) return;
     StoredValue value = stored(put.value);
     if (denied(value.parts, true) || refused(!model.controls(client.peer, put.name), Code::permission_denied)) return;
-    const bool newer = model.names.contains(put.name) && model.names[put.name].revision > put.replace_up_to;
-    if (refused(put.conditional && newer, Code::already_exists)) return;
+    const broker::Name before = model.names.contains(put.name) ? model.names[put.name] : broker::Name();
+    if (refused(put.exactly && before.revision != put.replace_up_to, Code::changed)) return;
+    if (refused(put.conditional && before.revision > put.replace_up_to, Code::already_exists)) return;
     const auto* contested = std::get_if<wire::WritableElsewhere>(&result);
     for (std::uint32_t index = 0; index < value.parts.size(); ++index) {
       if (refused(put.writable && !value.parts[index].writable, Code::permission_denied)) return;

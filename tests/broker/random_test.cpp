@@ -336,6 +336,13 @@ class Simulation {
     }
     if (kind >= 34 && kind < 38) return request(client, wire::GetMany{{name, any_name(), any_name()}, chance(30)});
     if (kind >= 48 && kind < 50) return request(client, wire::RemoveMany{{name, any_name()}});
+    if (kind < 8) {
+      const std::uint64_t present = model_.names.contains(name) ? model_.names.at(name).revision : 0;
+      return request(client, wire::Put{.name = name,
+                                       .value = any_value(client),
+                                       .replace_up_to = chance(70) ? present : revision,
+                                       .exactly = true});
+    }
     if (kind < 18) {
       return request(client, wire::Put{name, any_value(client), chance(30), chance(20), revision,
                                        chance(25) ? 1 + below(kSecond) : 0, evictable && chance(80)});

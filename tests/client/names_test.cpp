@@ -33,6 +33,22 @@ TEST_F(Names, AnotherProcessReadsWhatWasPut) {
   EXPECT_EQ(reader.wait(), 0);
 }
 
+TEST_F(Names, PutIfRevisionReplacesOnlyThatRevision) {
+  const std::uint64_t first = client.put_if_revision("a", numbers(1), 0);
+  const Tensor refused = numbers(2);
+  EXPECT_ERROR(changed, "'a' exists already", client.put_if_revision("a", refused, 0));
+  for (const std::uint64_t wrong : {first - 1, first + 1})
+    EXPECT_ERROR(changed, "does not have revision", client.put_if_revision("a", refused, wrong));
+  EXPECT_TRUE(refused.writable());
+  EXPECT_EQ(fetch("a"), (Ints{1, 2, 3}));
+
+  const std::uint64_t second = client.put_if_revision("a", numbers(3), first);
+  EXPECT_EQ(fetch("a"), (Ints{3, 4, 5}));
+  other.remove("a");
+  EXPECT_ERROR(changed, "does not have revision", client.put_if_revision("a", refused, second));
+  EXPECT_ERROR(invalid_argument, "leave replace true", client.put_if_revision("a", refused, 0, {.replace = false}));
+}
+
 TEST_F(Names, AreListedInByteOrderAndByPrefix) {
   for (const char* name : {"b/2", "é", "b/10", "a", "b"}) client.put(name, numbers());
   EXPECT_EQ(other.names(), (Strings{"a", "b", "b/10", "b/2", "é"}));

@@ -85,6 +85,13 @@ def persist_what_is_there(client):
     client.get_or_put("there", pytest.fail, persist=True)
 
 
+def put_if_revision(client):
+    revision = client.put("conditional", b"first")
+    client.put("conditional", b"second", if_revision=revision)
+    with pytest.raises(tensord.Changed):
+        client.put("conditional", b"third", if_revision=revision)
+
+
 def reuse_memory_in_other_sizes(client):
     for size in (3 << 20, 5 << 20, 2 << 20):
         block = client.zeros(size, "uint8")
@@ -99,6 +106,7 @@ BATCHES = [f"Request.{verb}_many" for verb in ("put", "get", "contains", "remove
 FEATURES = [
     Feature("batches", [*BATCHES, "Reply.revisions", "Reply.found_many"], fallbacks=[use_many_names]),
     Feature("disks", DISKS, uses=[persist_by_put, persist_in_a_batch, persist_what_is_there]),
+    Feature("if-revision", ["Put.exactly"], uses=[put_if_revision]),
     Feature("sparse", ["Attachment.sparse", "Request.pin", "Reply.pinned"], fallbacks=[reuse_memory_in_other_sizes]),
     Feature("late-pools", fallbacks=[ask_for_a_pool_that_never_comes]),
     Feature("retirements", ["Attachment.keeps_memory"], fallbacks=[use_memory_after_a_trim]),

@@ -40,6 +40,9 @@ class TENSORD_API Client {
   /// it, it is copied instead. `mem` and external tensors are copied, all into one buffer.
   std::uint64_t put(std::string_view name, const Value& value, const PutOptions& options = {}) const;
   std::uint64_t put(std::string_view name, const Value& value, const PutOptions& options, Persist persist) const;
+  /// `put`, if the name has exactly this revision, or for 0 if it does not exist. Otherwise it throws `changed`.
+  std::uint64_t put_if_revision(std::string_view name, const Value& value, std::uint64_t revision,
+                                const PutOptions& options = {}, Persist persist = Persist::no) const;
   /// Throws `not_found`, or `timeout` if it waited. It brings back a name that is only on a disk, whatever the timeout.
   [[nodiscard]] Value get(std::string_view name, const GetOptions& options = {}) const;
   /// Gets the name. If it is missing, `make` runs in one process while the others wait; one of them takes over if that

@@ -469,9 +469,12 @@ TENSORD_API tensord_code tensord_client_from_data(const tensord_client* client, 
 TENSORD_API tensord_code tensord_client_tensor(const tensord_client* client, const tensord_tensor* source,
                                                const tensord_placement* placement, tensord_tensor** result);
 
-/* `revision` is optional. */
+/* `revision` is optional wherever it is a result. */
 TENSORD_API tensord_code tensord_client_put(const tensord_client* client, const char* name, const tensord_value* value,
                                             const tensord_put_options* options, uint64_t* revision);
+TENSORD_API tensord_code tensord_client_put_if_revision(const tensord_client* client, const char* name,
+                                                        const tensord_value* value, uint64_t if_revision,
+                                                        const tensord_put_options* options, uint64_t* revision);
 TENSORD_API tensord_code tensord_client_get(const tensord_client* client, const char* name,
                                             const tensord_get_options* options, tensord_value** result);
 /* The library takes over the value that `make` stores. Any code from it but TENSORD_OK ends the call with that code.
@@ -502,6 +505,10 @@ TENSORD_API tensord_code tensord_client_remove_many(const tensord_client* client
 TENSORD_API tensord_code tensord_client_put_persistent(const tensord_client* client, const char* name,
                                                        const tensord_value* value, const tensord_put_options* options,
                                                        uint64_t* revision);
+TENSORD_API tensord_code tensord_client_put_if_revision_persistent(const tensord_client* client, const char* name,
+                                                                   const tensord_value* value, uint64_t if_revision,
+                                                                   const tensord_put_options* options,
+                                                                   uint64_t* revision);
 TENSORD_API tensord_code tensord_client_put_many_persistent(const tensord_client* client, const char* const* names,
                                                             tensord_value* const* values, size_t count,
                                                             const tensord_put_options* options, uint64_t* revisions);

@@ -39,11 +39,16 @@ PutOptions put_options(nb::handle meta, bool replace, nb::handle ttl, bool evict
 }
 
 std::uint64_t put(const Client& client, nb::handle name, nb::handle object, nb::handle meta, bool replace,
-                  nb::handle ttl, bool evictable, bool persist, bool writable, const nb::tuple& where) {
+                  nb::handle ttl, bool evictable, bool persist, bool writable, const nb::tuple& where,
+                  std::optional<std::uint64_t> if_revision) {
   const PutOptions options = put_options(meta, replace, ttl, evictable, writable, where);
   const Value value = value_argument(object);
-  return publish([&, text = name_of(name)] { return client.put(text, value, options, Persist{persist}); },
-                 [&] { update_arrays(value); });
+  return publish(
+      [&, text = name_of(name)] {
+        return if_revision ? client.put_if_revision(text, value, *if_revision, options, Persist{persist})
+                           : client.put(text, value, options, Persist{persist});
+      },
+      [&] { update_arrays(value); });
 }
 
 std::vector<std::string> names_of(const nb::list& names) {
@@ -162,7 +167,7 @@ void bind_tensors(ClientClass& type) {
 
 void bind_names(ClientClass& type) {
   type.def("put", put, "name"_a.none(), "value"_a.none(), "meta"_a.none(), "replace"_a, "ttl"_a.none(), "evictable"_a,
-           "persist"_a, "writable"_a, "where"_a)
+           "persist"_a, "writable"_a, "where"_a, "if_revision"_a.none())
       .def(
           "get",
           [](const Client& client, nb::handle name, nb::handle timeout, std::uint64_t newer_than, bool writable) {

@@ -40,6 +40,12 @@ def _revision(newer_than: int | None) -> int:
     return int(newer_than or 0)
 
 
+def _if_revision(revision: int) -> int:
+    if isinstance(revision, bool) or not (isinstance(revision, Integral) and 0 <= revision < 2**64):
+        raise InvalidArgument(f"if_revision must be a revision, 0 or None, not {revision!r}")
+    return int(revision)
+
+
 def _names(names: Iterable[str]) -> list[str]:
     if isinstance(names, (str, bytes)) or not isinstance(names, Iterable):
         raise InvalidArgument(f"names must be a list of names, not a {type(names).__name__}")
@@ -144,6 +150,7 @@ class Client:
         ttl: float | None = None,
         evictable: bool = False,
         *,
+        if_revision: int | None = None,
         persist: bool = False,
         writable: bool = False,
         pool: str | None = None,
@@ -156,6 +163,7 @@ class Client:
 
         Arrays are copied once and left alone. A pool tensor is not copied but frozen, which makes it read-only, unless
         `writable` shares it for writing. If the name exists and `replace` is false, it raises AlreadyExists.
+        With `if_revision` it raises Changed unless the name has that revision, where 0 means that it does not exist.
 
         The name is removed after `ttl` seconds or, if `evictable`, when its pool needs the room and nobody holds it. If
         the pool has a disk, it then moves there instead. With `persist`, the call returns once the value is durable on
@@ -171,6 +179,7 @@ class Client:
             bool(persist),
             bool(writable),
             (pool, memory, device, stream, timeout),
+            None if if_revision is None else _if_revision(if_revision),
         )
 
     def get(

@@ -46,7 +46,7 @@ class Unsupported(Error):
 
 
 class Changed(Error):
-    """A file, or a tensor under a guard without a lock, changed while it was read."""
+    """A name does not have `if_revision`, or a file or a tensor under a guard without a lock changed while read."""
 
 
 class Torn(Error):

@@ -139,6 +139,14 @@ tensord_code tensord_client_put(const tensord_client* client, const char* name, 
                            [&] { return of(client).put(need(name, "the name"), of(value), from_c(options)); });
 }
 
+tensord_code tensord_client_put_if_revision(const tensord_client* client, const char* name, const tensord_value* value,
+                                            uint64_t if_revision, const tensord_put_options* options,
+                                            uint64_t* revision) {
+  return produce_if_wanted(revision, [&] {
+    return of(client).put_if_revision(need(name, "the name"), of(value), if_revision, from_c(options));
+  });
+}
+
 tensord_code tensord_client_get(const tensord_client* client, const char* name, const tensord_get_options* options,
                                 tensord_value** result) {
   return produce_handle(result, [&] { return of(client).get(need(name, "the name"), from_c(options)); });
@@ -164,6 +172,14 @@ tensord_code tensord_client_put_persistent(const tensord_client* client, const c
                                            const tensord_put_options* options, uint64_t* revision) {
   return produce_if_wanted(
       revision, [&] { return of(client).put(need(name, "the name"), of(value), from_c(options), Persist::yes); });
+}
+
+tensord_code tensord_client_put_if_revision_persistent(const tensord_client* client, const char* name,
+                                                       const tensord_value* value, uint64_t if_revision,
+                                                       const tensord_put_options* options, uint64_t* revision) {
+  return produce_if_wanted(revision, [&] {
+    return of(client).put_if_revision(need(name, "the name"), of(value), if_revision, from_c(options), Persist::yes);
+  });
 }
 
 tensord_code tensord_client_get_or_put_persistent(const tensord_client* client, const char* name,

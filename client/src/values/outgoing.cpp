@@ -120,6 +120,8 @@ void Outgoing::freeze(bool confirmed) {
 void require_support(const Session& session, const wire::Put& request) {
   if (request.persist && !session.has_feature(wire::kDisks))
     fail(Code::unsupported, "this daemon is too old to keep names on a disk; upgrade it");
+  if (request.exactly && !session.has_feature(wire::kIfRevision))
+    fail(Code::unsupported, "this daemon is too old to put a name only if it has a certain revision; upgrade it");
 }
 
 bool is_in_doubt(const Response& response) { return response.failed_with(Code::unavailable); }

@@ -49,7 +49,7 @@ class Outgoing {
   wire::Content content_;
 };
 
-// Throws if the request is to persist, and the session's daemon would not notice.
+// Throws if the request has a field that the session's daemon would not notice.
 void require_support(const Session& session, const wire::Put& request);
 // Whether a Put that has had this reply may yet take effect.
 bool is_in_doubt(const Response& response);

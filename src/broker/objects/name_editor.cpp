@@ -77,6 +77,7 @@ Outcome NameEditor::put(Call& call, const wire::Put& put, Draft& draft) {
   const auto existing = state.names.find(put.name);
   const bool in_memory = existing != state.names.end();
   const std::uint64_t replaced = in_memory ? existing->second.revision : copy != nullptr ? copy->revision : 0;
+  if (put.exactly) require_revision(put, replaced);
   const bool is_own =
       in_memory ? existing->second.value.owner == value.owner : copy != nullptr && copy->owner == value.owner;
   // The draft's names are not counted yet.
@@ -149,6 +150,13 @@ std::optional<Wait> NameEditor::join(Call& call, const std::string& name, std::o
   if (auto wait = disks_.await_open(call, *disk)) return wait;
   if (context_.state().disks.requests.size() < kMostChanges) return std::nullopt;
   return Wait{{Topic::Kind::turn}, context_.now() + kRoomRetryInterval};
+}
+
+void NameEditor::require_revision(const wire::Put& put, std::uint64_t present) const {
+  // The put would erase a value that its caller takes to be missing.
+  if (const std::string doubt = present == 0 ? disks_.doubt() : ""; !doubt.empty())
+    fail(Code::system, "cannot tell the revision of ", quote(put.name), doubt);
+  if (present != put.replace_up_to) throw wire::not_at_revision(put.name, put.replace_up_to);
 }
 
 void NameEditor::require_that_it_can_persist(const StoredValue& value) const {

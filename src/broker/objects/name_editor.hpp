@@ -52,6 +52,7 @@ class NameEditor {
 
  private:
   std::optional<Wait> join(Call& call, const std::string& name, std::optional<PoolId> disk, Draft& draft);
+  void require_revision(const wire::Put& put, std::uint64_t present) const;
   void require_that_it_can_persist(const StoredValue& value) const;
   void make_room_on_disk(const std::string& name, const StoredValue& value, Draft& draft);
   void add(ChangeItem item, std::string_view name, std::optional<PoolId> disk, ClientId client, Draft& draft);

@@ -20,7 +20,7 @@ enum class Code {
   already_exists = 8,     ///< The name is taken.
   unsupported = 9,        ///< This machine, build or daemon cannot do it.
   system = 10,            ///< The operating system failed in some other way.
-  changed = 11,           ///< A file, or a tensor under a guard without a lock, changed while it was read.
+  changed = 11,           ///< A name has another revision, or a file or a tensor changed while it was read.
 };
 
 /// The code's name, such as "not_found".
