@@ -27,6 +27,7 @@ struct ImageLayout {
   std::array<std::uint32_t, kMaxPlanes> pitches{};
 
   explicit operator bool() const { return fourcc != 0; }
+  bool operator==(const ImageLayout&) const = default;
 };
 static_assert(std::is_trivially_copyable_v<ImageLayout>);
 

@@ -119,7 +119,7 @@ MESSAGE(Index, keys, key_lengths, parts, dtypes, ranks, offsets, flags, bases, s
 MESSAGE(Annotations, meta, path, real_path, fingerprint, revision)
 MESSAGE(Value, holds, content)
 MESSAGE(Found, grants, content, revision)
-MESSAGE(Put, name, value, writable, conditional, replace_up_to, ttl, evictable, persist, exactly)
+MESSAGE(Put, name, value, writable, conditional, replace_up_to, ttl, evictable, persist, exactly, keep_retention)
 MESSAGE(Persist, name, revision)
 MESSAGE(Published, revision)
 MESSAGE(WritableElsewhere, parts)

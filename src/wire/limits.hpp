@@ -19,10 +19,11 @@ inline constexpr std::string_view kExpire = "expire";
 inline constexpr std::string_view kForkWithLoans = "fork-with-loans";
 inline constexpr std::string_view kIfRevision = "if-revision";
 inline constexpr std::string_view kLatePools = "late-pools";
+inline constexpr std::string_view kPatch = "patch";
 inline constexpr std::string_view kRetirements = "retirements";
 inline constexpr std::string_view kSparse = "sparse";
-inline constexpr std::array kFeatures{kBatches,    kDisks,     kExpire,      kForkWithLoans,
-                                      kIfRevision, kLatePools, kRetirements, kSparse};
+inline constexpr std::array kFeatures{kBatches,   kDisks, kExpire,      kForkWithLoans, kIfRevision,
+                                      kLatePools, kPatch, kRetirements, kSparse};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;

@@ -237,6 +237,7 @@ struct Put {
   bool evictable = false;
   bool persist = false;
   bool exactly = false;
+  bool keep_retention = false;
   bool operator==(const Put&) const = default;
 };
 

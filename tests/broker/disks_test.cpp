@@ -137,5 +137,24 @@ TEST(ExactPut, DoesNotTakeANameOnAnUnreadDiskForMissing) {
   EXPECT_EQ(desk.ask<wire::Published>(put).revision, 1U);
 }
 
+TEST(PutThatKeepsRetention, KeepsThePersistenceThatCameUnderTheSameRevision) {
+  DiskDesk desk;
+  desk.open();
+  const auto first = desk.ask<wire::Published>(wire::Put{.name = "a", .value = {{desk.allocate(1)}}, .ttl = kSecond});
+  const Nanos expiry = desk.broker.state().names.at("a").expiry;
+  const wire::Value next{{desk.allocate(1)}};
+  desk.send(desk.alice, wire::Persist{"a", first.revision});
+  const auto patch = desk.send(
+      desk.alice,
+      wire::Put{.name = "a", .value = next, .replace_up_to = first.revision, .exactly = true, .keep_retention = true});
+  for (int change = 0; change < 2; ++change) {
+    ASSERT_TRUE(desk.waits(patch));
+    desk.broker.change_ended(desk.first_change(), std::nullopt, desk.now += kMillisecond);
+  }
+  const broker::Copy& copy = desk.broker.state().disks.copies.at("a");
+  EXPECT_EQ(copy.revision, std::get<wire::Published>(desk.result(patch)).revision);
+  EXPECT_TRUE(copy.persistent && copy.expiry == expiry);
+}
+
 }  // namespace
 }  // namespace tensord::test

@@ -132,6 +132,7 @@ struct Model::Turn {
     if (lacks(put.value.holds)) return;
     StoredValue value = stored(put.value);
     if (denied(value.parts, true) || refused(!model.controls(client.peer, put.name), Code::permission_denied)) return;
+    if (refused(put.keep_retention && put.writable, Code::invalid_argument)) return;
     const broker::Name before = model.names.contains(put.name) ? model.names[put.name] : broker::Name();
     if (refused(put.exactly && before.revision != put.replace_up_to, Code::changed)) return;
     if (refused(put.conditional && before.revision > put.replace_up_to, Code::already_exists)) return;
@@ -147,9 +148,10 @@ struct Model::Turn {
     REQUIRE(expect<wire::Published>().revision == ++model.revision);
     for (const HoldId hold : put.value.holds) client.holds.at(hold).part.writable = put.writable;
     for (broker::Part& part : value.parts) part.writable = put.writable;
-    model.names[put.name] = {value,         model.revision,
-                             model.now,     put.ttl == 0 ? kNever : model.now + put.ttl,
-                             put.evictable, put.evictable ? model.now : 0};
+    const bool keeps = put.keep_retention && before.revision != 0;
+    const Nanos expiry = keeps ? before.expiry : put.ttl == 0 ? kNever : model.now + put.ttl;
+    const bool evictable = keeps ? before.evictable : put.evictable;
+    model.names[put.name] = {value, model.revision, model.now, expiry, evictable, evictable ? model.now : 0};
     model.resign(id, put.name);
   }
 

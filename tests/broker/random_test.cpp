@@ -341,7 +341,8 @@ class Simulation {
       return request(client, wire::Put{.name = name,
                                        .value = any_value(client),
                                        .replace_up_to = chance(70) ? present : revision,
-                                       .exactly = true});
+                                       .exactly = true,
+                                       .keep_retention = chance(50)});
     }
     if (kind < 18) {
       return request(client, wire::Put{name, any_value(client), chance(30), chance(20), revision,

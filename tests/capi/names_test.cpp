@@ -15,5 +15,25 @@ TEST_F(CClient, PutsANameOnlyIfItHasARevision) {
   EXPECT_EQ(revision, 0U);
 }
 
+TEST_F(CClient, PatchesABundle) {
+  ASSERT_OK(tensord_zeros(nullptr, 0, TENSORD_UINT8, &tensor));
+  const char* key = "first";
+  ASSERT_OK(tensord_value_from_bundle(&key, &tensor, 1, &value));
+  std::uint64_t first = 0;
+  ASSERT_OK(tensord_client_put(client, "a", value, nullptr, &first));
+  tensord_value_close(value);
+  key = "second";
+  ASSERT_OK(tensord_value_from_bundle(&key, &tensor, 1, &value));
+
+  tensord_patch_options options = TENSORD_PATCH_OPTIONS_INIT;
+  options.if_revision = &first;
+  ASSERT_OK(tensord_client_patch(client, "a", value, &options, nullptr));
+  EXPECT_EQ(tensord_client_patch(client, "a", value, &options, nullptr), TENSORD_CHANGED);
+  std::uint64_t last = 0;
+  ASSERT_OK(tensord_client_patch(client, "a", value, nullptr, &last));
+  const NameInfo info = daemon.connect().info("a");
+  EXPECT_EQ(std::pair(info.revision, info.tensors), (std::pair<std::uint64_t, std::uint64_t>(last, 2)));
+}
+
 }  // namespace
 }  // namespace tensord::test

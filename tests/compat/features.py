@@ -92,6 +92,12 @@ def put_if_revision(client):
         client.put("conditional", b"third", if_revision=revision)
 
 
+def patch_a_name(client):
+    client.put("patched", {"a": b"old", "b": b"old"}, evictable=True)
+    client.patch("patched", {"a": b"new"})
+    assert (client.get("patched")["a"].tobytes(), client.info("patched")["evictable"]) == (b"new", True)
+
+
 def reuse_memory_in_other_sizes(client):
     for size in (3 << 20, 5 << 20, 2 << 20):
         block = client.zeros(size, "uint8")
@@ -107,6 +113,7 @@ FEATURES = [
     Feature("batches", [*BATCHES, "Reply.revisions", "Reply.found_many"], fallbacks=[use_many_names]),
     Feature("disks", DISKS, uses=[persist_by_put, persist_in_a_batch, persist_what_is_there]),
     Feature("if-revision", ["Put.exactly"], uses=[put_if_revision]),
+    Feature("patch", ["Put.keep_retention"], uses=[patch_a_name]),
     Feature("sparse", ["Attachment.sparse", "Request.pin", "Reply.pinned"], fallbacks=[reuse_memory_in_other_sizes]),
     Feature("late-pools", fallbacks=[ask_for_a_pool_that_never_comes]),
     Feature("retirements", ["Attachment.keeps_memory"], fallbacks=[use_memory_after_a_trim]),

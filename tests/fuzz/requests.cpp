@@ -75,7 +75,7 @@ std::vector<std::string> seeds() {
       {{0, Allocate{1, 2 * kMiB, kSecond, 1}}, {0, SetGradient{kHold + 1, 0, value}}, {0, GetGradient{kHold + 1}}},
       {{0, Pin{kHold}}, {0, Put{.name = "a", .value = value, .persist = true}}, {0, wire::Persist{"a", 1}}},
       {{0, Put{.name = "a", .value = value, .exactly = true}},
-       {0, Put{.name = "a", .value = value, .replace_up_to = 1, .exactly = true}}},
+       {0, Put{.name = "a", .value = value, .replace_up_to = 1, .exactly = true, .keep_retention = true}}},
       {{0, Open{kHold}}, {0, Freeze{{kHold}}}, {0, Release{{kHold}}}, {0, Trim{"host"}}},
       {{0, Put{"a", value}}, {2, ListNames{"a"}}, {2, ListClients{"a"}}, {1, ListPools{}}, {1, GetStatus{}}},
       {{0, Import{1, 4096, true}}, {0, AwaitReturns{{1}, kSecond}}},

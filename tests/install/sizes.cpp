@@ -14,6 +14,7 @@ static_assert(sizeof(WriteGuard) == 56);
 static_assert(sizeof(Placement) == 88);
 static_assert(sizeof(ConnectOptions) == 48);
 static_assert(sizeof(PutOptions) == 160);
+static_assert(sizeof(PatchOptions) == 80);
 static_assert(sizeof(GetOptions) == 24);
 static_assert(sizeof(GetOrPutOptions) == 176);
 static_assert(sizeof(LoadOptions) == 152);

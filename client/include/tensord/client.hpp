@@ -43,6 +43,10 @@ class TENSORD_API Client {
   /// `put`, if the name has exactly this revision, or for 0 if it does not exist. Otherwise it throws `changed`.
   std::uint64_t put_if_revision(std::string_view name, const Value& value, std::uint64_t revision,
                                 const PutOptions& options = {}, Persist persist = Persist::no) const;
+  /// Replaces or adds some tensors of a name's bundle, and returns the new revision. That shares the other tensors with
+  /// the one before, and keeps its time to live and whether it is persistent or evictable. Patches that are made at the
+  /// same time all take effect. Throws `not_found`.
+  std::uint64_t patch(std::string_view name, const Bundle& tensors, const PatchOptions& options = {}) const;
   /// Throws `not_found`, or `timeout` if it waited. It brings back a name that is only on a disk, whatever the timeout.
   [[nodiscard]] Value get(std::string_view name, const GetOptions& options = {}) const;
   /// Gets the name. If it is missing, `make` runs in one process while the others wait; one of them takes over if that

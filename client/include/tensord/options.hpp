@@ -55,6 +55,13 @@ struct PutOptions {
 /// power cut, until it is removed or replaced. It cannot be `writable` or `evictable`, and must lie in `shm`.
 enum class Persist : bool { no, yes };
 
+struct PatchOptions {
+  Meta meta{};                                 ///< These entries are added to the name's meta, or replace those in it.
+  std::optional<std::uint64_t> if_revision{};  ///< Patch only this revision, and otherwise throw `changed`.
+  Seconds timeout{0};                          ///< How long to wait for room in a full pool.
+  void* stream = nullptr;                      ///< The CUDA stream that copies run on.
+};
+
 struct GetOptions {
   Seconds timeout{0};            ///< How long to wait for the name, or for a newer revision.
   std::uint64_t newer_than = 0;  ///< Accept only a revision above this one.

@@ -162,6 +162,16 @@ typedef struct tensord_put_options {
 } tensord_put_options;
 #define TENSORD_PUT_OPTIONS_INIT {sizeof(tensord_put_options), NULL, 0, true, false, false, TENSORD_FOREVER, NULL}
 
+typedef struct tensord_patch_options {
+  size_t struct_size;
+  const tensord_meta_entry* meta;
+  size_t meta_count;
+  const uint64_t* if_revision;
+  double timeout;
+  void* stream;
+} tensord_patch_options;
+#define TENSORD_PATCH_OPTIONS_INIT {sizeof(tensord_patch_options), NULL, 0, NULL, 0, NULL}
+
 typedef struct tensord_get_options {
   size_t struct_size;
   bool writable;
@@ -475,6 +485,10 @@ TENSORD_API tensord_code tensord_client_put(const tensord_client* client, const 
 TENSORD_API tensord_code tensord_client_put_if_revision(const tensord_client* client, const char* name,
                                                         const tensord_value* value, uint64_t if_revision,
                                                         const tensord_put_options* options, uint64_t* revision);
+/* `tensors` is a bundle. */
+TENSORD_API tensord_code tensord_client_patch(const tensord_client* client, const char* name,
+                                              const tensord_value* tensors, const tensord_patch_options* options,
+                                              uint64_t* revision);
 TENSORD_API tensord_code tensord_client_get(const tensord_client* client, const char* name,
                                             const tensord_get_options* options, tensord_value** result);
 /* The library takes over the value that `make` stores. Any code from it but TENSORD_OK ends the call with that code.

@@ -51,6 +51,14 @@ std::uint64_t put(const Client& client, nb::handle name, nb::handle object, nb::
       [&] { update_arrays(value); });
 }
 
+std::uint64_t patch(const Client& client, nb::handle name, nb::handle tensors, nb::handle meta,
+                    std::optional<std::uint64_t> if_revision, nb::handle stream, nb::handle timeout) {
+  const PatchOptions options{meta_argument(meta), if_revision, seconds_argument(timeout), stream_argument(stream)};
+  const Value value = value_argument(tensors);
+  return publish([&, text = name_of(name)] { return client.patch(text, value.bundle(), options); },
+                 [&] { update_arrays(value); });
+}
+
 std::vector<std::string> names_of(const nb::list& names) {
   std::vector<std::string> all;
   all.reserve(names.size());
@@ -183,6 +191,8 @@ void bind_names(ClientClass& type) {
                                 to_python);
           },
           "name"_a.none(), "timeout"_a.none(), "newer_than"_a, "writable"_a)
+      .def("patch", patch, "name"_a.none(), "tensors"_a, "meta"_a.none(), "if_revision"_a.none(), "stream"_a.none(),
+           "timeout"_a.none())
       .def("get_or_put", get_or_put, "name"_a.none(), "make"_a, "timeout"_a.none(), "newer_than"_a, "meta"_a.none(),
            "ttl"_a.none(), "evictable"_a, "persist"_a, "writable"_a, "where"_a)
       .def("load", load, "name"_a.none(), "path"_a, "if_different"_a, "reload"_a, "timeout"_a.none(),

@@ -182,6 +182,27 @@ class Client:
             None if if_revision is None else _if_revision(if_revision),
         )
 
+    def patch(
+        self,
+        name: str,
+        tensors: Mapping[str, Any],
+        meta: Mapping[str, str] | None = None,
+        if_revision: int | None = None,
+        *,
+        stream: Any = None,
+        timeout: float | None = 0,
+    ) -> int:
+        """Replaces or adds some tensors of a name's bundle and some entries of its meta, and returns the new revision.
+
+        That shares the other tensors with the revision before, and keeps its time to live and whether it is persistent
+        or evictable. Patches that are made at the same time all take effect. With `if_revision` it raises Changed
+        unless the name has that revision.
+        """
+        if not isinstance(tensors, Mapping):
+            raise InvalidArgument(f"tensors must be a dict from keys to tensors, not a {type(tensors).__name__}")
+        revision = None if if_revision is None else _if_revision(if_revision)
+        return self._native.patch(name, tensors, meta, revision, stream, timeout)
+
     def get(
         self, name: str, timeout: float | None = 0, newer_than: int | None = None, *, writable: bool = False
     ) -> Any:

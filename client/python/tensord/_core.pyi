@@ -362,6 +362,15 @@ class Client:
         where: _Where,
         if_revision: int | None,
     ) -> int: ...
+    def patch(
+        self,
+        name: str,
+        tensors: Mapping[str, Any],
+        meta: Mapping[str, str] | None,
+        if_revision: int | None,
+        stream: Any,
+        timeout: float | None,
+    ) -> int: ...
     def get(self, name: str, timeout: float | None, newer_than: int, writable: bool) -> Any: ...
     def begin_get(self, name: str, timeout: float | None, newer_than: int, writable: bool) -> _Attempt[Any]: ...
     def put_many(

@@ -133,6 +133,14 @@ PutOptions from_c(const tensord_put_options* given) {
           .evictable = options.evictable};
 }
 
+PatchOptions from_c(const tensord_patch_options* given) {
+  const auto options = COMPLETE(given, tensord_patch_options, TENSORD_PATCH_OPTIONS_INIT);
+  return {.meta = meta_of(options.meta, options.meta_count),
+          .if_revision = options.if_revision != nullptr ? std::optional(*options.if_revision) : std::nullopt,
+          .timeout = Seconds(options.timeout),
+          .stream = options.stream};
+}
+
 GetOptions from_c(const tensord_get_options* given) {
   const auto options = COMPLETE(given, tensord_get_options, TENSORD_GET_OPTIONS_INIT);
   return {.timeout = Seconds(options.timeout), .newer_than = options.newer_than, .writable = options.writable};

@@ -119,6 +119,7 @@ Placement from_c(const tensord_placement* given);
 ConnectOptions from_c(const tensord_connect_options* given);
 WrapOptions from_c(const tensord_wrap_options* given, std::size_t rank);
 PutOptions from_c(const tensord_put_options* given);
+PatchOptions from_c(const tensord_patch_options* given);
 GetOptions from_c(const tensord_get_options* given);
 GetOrPutOptions from_c(const tensord_get_or_put_options* given);
 LoadOptions from_c(const tensord_load_options* given);

@@ -147,6 +147,14 @@ tensord_code tensord_client_put_if_revision(const tensord_client* client, const 
   });
 }
 
+tensord_code tensord_client_patch(const tensord_client* client, const char* name, const tensord_value* tensors,
+                                  const tensord_patch_options* options, uint64_t* revision) {
+  return produce_if_wanted(revision, [&] {
+    if (!of(tensors).is_bundle()) fail(Code::invalid_argument, "a patch is a bundle; use tensord_value_from_bundle()");
+    return of(client).patch(need(name, "the name"), of(tensors).bundle(), from_c(options));
+  });
+}
+
 tensord_code tensord_client_get(const tensord_client* client, const char* name, const tensord_get_options* options,
                                 tensord_value** result) {
   return produce_handle(result, [&] { return of(client).get(need(name, "the name"), from_c(options)); });

@@ -70,7 +70,8 @@ Outcome NameEditor::put(Call& call, const wire::Put& put, Draft& draft) {
   if (put.persist && (put.writable || put.evictable))
     fail(Code::invalid_argument, "a name that persists cannot be ", put.writable ? "writable" : "evictable",
          "; choose one");
-  if (put.persist) require_that_it_can_persist(value);
+  if (put.keep_retention && put.writable)
+    fail(Code::invalid_argument, "a put that keeps a name's retention cannot be writable");
   if (auto wait = disks_.await_turn(call, put.name)) return *wait;
 
   const Copy* copy = state.disks.copy_of(put.name);
@@ -78,6 +79,8 @@ Outcome NameEditor::put(Call& call, const wire::Put& put, Draft& draft) {
   const bool in_memory = existing != state.names.end();
   const std::uint64_t replaced = in_memory ? existing->second.revision : copy != nullptr ? copy->revision : 0;
   if (put.exactly) require_revision(put, replaced);
+  const auto [expiry, evictable, persist] = retention_for(put);
+  if (persist) require_that_it_can_persist(value);
   const bool is_own =
       in_memory ? existing->second.value.owner == value.owner : copy != nullptr && copy->owner == value.owner;
   // The draft's names are not counted yet.
@@ -89,11 +92,11 @@ Outcome NameEditor::put(Call& call, const wire::Put& put, Draft& draft) {
     fail(Code::already_exists, "the name ", quote(put.name), " exists; remove it, or allow it to be replaced");
 
   std::optional<PoolId> disk = copy != nullptr ? std::optional(copy->pool) : std::nullopt;
-  if (put.persist && disk.value_or(copies_.pool_of(value)) != copies_.pool_of(value))
+  if (persist && disk.value_or(copies_.pool_of(value)) != copies_.pool_of(value))
     fail(Code::already_exists, "the name ", quote(put.name), " is on ", disks_.label(*disk), "; remove it there first");
-  if (put.persist) disk = copies_.pool_of(value);
+  if (persist) disk = copies_.pool_of(value);
   if (auto wait = join(call, put.name, disk, draft)) return *wait;
-  if (put.persist) make_room_on_disk(put.name, value, draft);
+  if (persist) make_room_on_disk(put.name, value, draft);
 
   if (put.writable) {
     if (!std::all_of(value.parts.begin(), value.parts.end(), [](const Part& part) { return part.writable; })) {
@@ -112,14 +115,8 @@ Outcome NameEditor::put(Call& call, const wire::Put& put, Draft& draft) {
 
   const Nanos now = context_.now();
   const std::uint64_t revision = state.last_revision + 1 + draft.puts;
-  Name name{std::move(value),
-            revision,
-            now,
-            put.ttl == 0 ? kNever : later_by(now, put.ttl),
-            put.evictable,
-            put.evictable || put.persist ? now : 0,
-            put.persist};
-  add({put.name, std::move(name), put.persist}, put.name, disk, call.client, draft);
+  Name name{std::move(value), revision, now, expiry, evictable, evictable || persist ? now : 0, persist};
+  add({put.name, std::move(name), persist}, put.name, disk, call.client, draft);
   return wire::Published{revision};
 }
 
@@ -150,6 +147,16 @@ std::optional<Wait> NameEditor::join(Call& call, const std::string& name, std::o
   if (auto wait = disks_.await_open(call, *disk)) return wait;
   if (context_.state().disks.requests.size() < kMostChanges) return std::nullopt;
   return Wait{{Topic::Kind::turn}, context_.now() + kRoomRetryInterval};
+}
+
+NameEditor::Retention NameEditor::retention_for(const wire::Put& put) const {
+  if (put.keep_retention) {
+    const State& state = context_.state();
+    if (const auto name = state.names.find(put.name); name != state.names.end())
+      return {name->second.expiry, name->second.evictable, name->second.persistent};
+    if (const Copy* copy = state.disks.copy_of(put.name)) return {copy->expiry, !copy->persistent, copy->persistent};
+  }
+  return {put.ttl == 0 ? kNever : later_by(context_.now(), put.ttl), put.evictable, put.persist};
 }
 
 void NameEditor::require_revision(const wire::Put& put, std::uint64_t present) const {

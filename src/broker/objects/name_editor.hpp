@@ -51,7 +51,14 @@ class NameEditor {
   void resign(ClientId client, const std::string& name);
 
  private:
+  struct Retention {
+    Nanos expiry = kNever;
+    bool evictable = false;
+    bool persistent = false;
+  };
+
   std::optional<Wait> join(Call& call, const std::string& name, std::optional<PoolId> disk, Draft& draft);
+  [[nodiscard]] Retention retention_for(const wire::Put& put) const;
   void require_revision(const wire::Put& put, std::uint64_t present) const;
   void require_that_it_can_persist(const StoredValue& value) const;
   void make_room_on_disk(const std::string& name, const StoredValue& value, Draft& draft);
