@@ -151,6 +151,7 @@ class Broker {
                      loans_,   leftovers_, allowances_, limit_evictor_, descriptor_room_};
   // reports/
   NameReport name_report_{context_, access_, disks_};
+  Watches watches_{context_, access_, disks_};
   HolderReport holder_report_{context_, access_, loan_tracer_};
   PoolReport pool_report_{context_, access_, loan_tracer_, holds_, loans_, collector_};
   ChannelReport channel_report_{context_, access_, link_memory_, message_counts_};
@@ -167,7 +168,7 @@ class Broker {
   // clients/
   Inheritance inheritance_{context_, holds_};
   Arrivals arrivals_{context_, access_, limits_, inheritance_, borrowing_, descriptor_room_};
-  Departures departures_{context_, access_, segments_, holds_, name_editor_, tickets_, channels_, pins_};
+  Departures departures_{context_, access_, segments_, holds_, name_editor_, tickets_, channels_, watches_, pins_};
   // requests/
   OnceOnly once_only_{context_, buffer_maker_};
   Cancellation cancellation_{context_, holds_, name_editor_, channels_};
@@ -175,7 +176,7 @@ class Broker {
   Dispatcher dispatcher_{context_, once_only_, fetch_room_,
                          std::tie(holds_, ownership_, borrowing_, names_, name_editor_, batches_, tickets_, gradients_,
                                   channels_, reclaimer_, name_report_, holder_report_, pool_report_, channel_report_,
-                                  status_report_, allocator_, imports_, pins_, cancellation_)};
+                                  status_report_, allocator_, imports_, pins_, cancellation_, watches_)};
   // restart/
   Recovery recovery_{context_, access_,    segments_,  link_memory_, holds_,   loans_,      names_,
                      tickets_, gradients_, leftovers_, channels_,    fetches_, inheritance_};

@@ -134,6 +134,10 @@ MESSAGE(RemoveMany, names)
 MESSAGE(Revisions, revisions)
 MESSAGE(FoundItem, parts, content, revision)
 MESSAGE(FoundMany, grants, items)
+MESSAGE(Watch, watch, position, prefix, timeout)
+MESSAGE(NameChange, name, revision)
+MESSAGE(NameChanges, position, changes, more)
+MESSAGE(Unwatch, watch)
 MESSAGE(Share, ticket, value, ttl, claims, sponsor)
 MESSAGE(Claim, ticket)
 MESSAGE(SetGradient, hold, base, value)
@@ -174,11 +178,11 @@ MESSAGE(Channels, ends)
   hello, fork, cancel, allocate, release, open, put, get, resign, remove, share, claim, count_holders, reclaim,    \
       set_gradient, get_gradient, trim, list_names, list_pools, list_clients, get_status, join, leave, list_links, \
       open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics, expire, put_many,     \
-      get_many, contains_many, remove_many, pin, persist
+      get_many, contains_many, remove_many, pin, persist, watch, unwatch
 #define RESULTS                                                                                                     \
   failure, done, welcome, grant, opened, published, writable_elsewhere, found, elected, holders, trimmed, names,    \
       pools, clients, status, grants, joined, links, link_opened, inspected, channels, returns, metrics, revisions, \
-      found_many, pinned
+      found_many, pinned, name_changes
 ENVELOPE(Request, call, CALLS, id, received, descriptors)
 ENVELOPE(Reply, result, RESULTS, id, attachments, retired)
 

@@ -22,8 +22,9 @@ inline constexpr std::string_view kLatePools = "late-pools";
 inline constexpr std::string_view kPatch = "patch";
 inline constexpr std::string_view kRetirements = "retirements";
 inline constexpr std::string_view kSparse = "sparse";
+inline constexpr std::string_view kWatch = "watch";
 inline constexpr std::array kFeatures{kBatches,   kDisks, kExpire,      kForkWithLoans, kIfRevision,
-                                      kLatePools, kPatch, kRetirements, kSparse};
+                                      kLatePools, kPatch, kRetirements, kSparse,        kWatch};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;

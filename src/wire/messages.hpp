@@ -320,6 +320,32 @@ struct FoundMany {
   bool operator==(const FoundMany&) const = default;
 };
 
+struct Watch {
+  std::uint64_t watch = 0;
+  std::uint64_t position = 0;
+  std::string prefix;
+  std::uint64_t timeout = 0;
+  bool operator==(const Watch&) const = default;
+};
+
+struct NameChange {
+  std::string name;
+  std::uint64_t revision = 0;
+  bool operator==(const NameChange&) const = default;
+};
+
+struct NameChanges {
+  std::uint64_t position = 0;
+  std::vector<NameChange> changes;
+  bool more = false;
+  bool operator==(const NameChanges&) const = default;
+};
+
+struct Unwatch {
+  std::uint64_t watch = 0;
+  bool operator==(const Unwatch&) const = default;
+};
+
 struct Share {
   std::string ticket;
   Value value;
@@ -453,10 +479,10 @@ using Call =
     std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share, Claim,
                  CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools, ListClients, GetStatus,
                  Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow, ListChannels, Import, AwaitReturns,
-                 GetMetrics, Expire, PutMany, GetMany, ContainsMany, RemoveMany, Pin, Persist>;
+                 GetMetrics, Expire, PutMany, GetMany, ContainsMany, RemoveMany, Pin, Persist, Watch, Unwatch>;
 using Result = std::variant<std::monostate, Failure, Done, Welcome, Grant, Opened, Published, WritableElsewhere, Found,
                             Elected, Holders, Trimmed, Names, Pools, Clients, Status, Grants, Joined, Links, LinkOpened,
-                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany, Pinned>;
+                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany, Pinned, NameChanges>;
 
 struct Request {
   std::uint64_t id = 0;

@@ -121,6 +121,8 @@ constexpr auto rows() {
       row<RemoveMany,     call,    once,        none,  unchanged, Revisions>(),
       row<Pin,            call,    repeatable,  none,  unchanged, Pinned>(),
       row<Persist,        call,    once,        none,  unchanged, Done>(),
+      row<Watch,          call,    repeatable,  none,  unchanged, NameChanges>(),
+      row<Unwatch,        one_way, repeatable,  none,  unchanged>(),
   };
   // clang-format on
 }

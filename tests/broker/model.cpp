@@ -153,6 +153,7 @@ struct Model::Turn {
     const bool evictable = keeps ? before.evictable : put.evictable;
     model.names[put.name] = {value, model.revision, model.now, expiry, evictable, evictable ? model.now : 0};
     model.resign(id, put.name);
+    model.widen_watches();
   }
 
   void operator()(const wire::Get& get) const {
@@ -177,6 +178,28 @@ struct Model::Turn {
   void operator()(const wire::Remove& remove) const {
     if (refused(!model.controls(client.peer, remove.name), Code::permission_denied)) return;
     if (!refused(model.names.erase(remove.name) == 0, Code::not_found)) expect<wire::Done>();
+  }
+
+  // Whether the view is right is checked once the watch waits.
+  void operator()(const wire::Watch& request) const {
+    const auto& reply = expect<wire::NameChanges>();
+    if (request.position == 0) {
+      REQUIRE(reply.position != 0 && reply.changes.empty());
+      client.watches[request.watch] = {request.prefix, reply.position, model.visible(client.peer, request.prefix)};
+      model.widen_watches();
+      return;
+    }
+    const auto found = client.watches.find(request.watch);
+    REQUIRE((reply.position == 0) == (found == client.watches.end()));
+    if (found == client.watches.end()) return;
+    Watch& watch = found->second;
+    REQUIRE(!reply.more && (!reply.changes.empty() || waited >= request.timeout));
+    watch.position = reply.position;
+    for (const auto& [name, revision] : reply.changes) {
+      REQUIRE(watch.allowed.contains(name));
+      watch.view[name] = revision;
+      if (revision == 0) watch.view.erase(name);
+    }
   }
 
   // A batch is its single requests, and anything but its own result is about the first.
@@ -330,6 +353,23 @@ bool Model::controls(const broker::Peer& peer, const std::string& name) const {
   return peer.uid == 0 || !names.contains(name) || names.at(name).value.owner == peer.uid;
 }
 
+std::map<std::string, std::uint64_t> Model::visible(const broker::Peer& peer, const std::string& prefix) const {
+  const auto is_readable = [&](const broker::Part& part) { return may_read(peer, buffers.at(part.buffer).grant.pool); };
+  std::map<std::string, std::uint64_t> revisions;
+  for (const auto& [key, name] : names) {
+    if (key.starts_with(prefix) && std::ranges::all_of(name.value.parts, is_readable)) revisions[key] = name.revision;
+  }
+  return revisions;
+}
+
+void Model::widen_watches() {
+  for (auto& [id, client] : clients) {
+    for (auto& [number, watch] : client.watches) {
+      for (const auto& entry : visible(client.peer, watch.prefix)) watch.allowed.insert(entry.first);
+    }
+  }
+}
+
 void Model::add_with_gradients(BufferId buffer, std::set<BufferId>& found) const {
   if (!found.insert(buffer).second) return;
   for (const auto& [key, gradient] : gradients) {
@@ -479,7 +519,7 @@ void Model::check_answer(const broker::Answer& answer, bool last) {
   }
   const auto is = [&]<class... Calls>(const Calls&...) { return (std::holds_alternative<Calls>(request.call) || ...); };
   if (std::holds_alternative<wire::Failure>(answer.result) ||
-      is(wire::CountHolders{}, wire::Reclaim{}, wire::Trim{}, wire::ListPools{}, wire::AwaitReturns{})) {
+      is(wire::CountHolders{}, wire::Reclaim{}, wire::Trim{}, wire::ListPools{}, wire::AwaitReturns{}, wire::Watch{})) {
     return;
   }
   request.result = answer.result;
@@ -552,6 +592,9 @@ void Model::check_waiters() const {
       } else if (const auto* reclaim = std::get_if<wire::Reclaim>(&request.call)) {
         REQUIRE(waited < reclaim->timeout);
         if (client.holds.contains(reclaim->hold)) REQUIRE(others(id, reclaim->hold, Count::possible, true, false) > 0);
+      } else if (const auto* watching = std::get_if<wire::Watch>(&request.call)) {
+        const Watch& watch = client.watches.at(watching->watch);
+        REQUIRE(waited < watching->timeout && watch.view == visible(client.peer, watch.prefix));
       } else if (const auto* await = std::get_if<wire::AwaitReturns>(&request.call)) {
         REQUIRE(waited < await->timeout && returned(client).empty());
       } else {

@@ -33,6 +33,13 @@ struct Model {
     Nanos since = 0;
     std::optional<wire::Result> result;  // Once it has taken effect.
   };
+  struct Watch {
+    std::string prefix;
+    std::uint64_t position = 0;
+    // The revisions that its client believes the names to have, and all names that it was ever allowed to see.
+    std::map<std::string, std::uint64_t> view;
+    std::set<std::string> allowed;
+  };
   struct Client {
     broker::Peer peer;
     std::string secret;
@@ -40,6 +47,7 @@ struct Model {
     std::map<RequestId, Request> unanswered;
     std::map<RequestId, Request> unacknowledged;
     std::set<SegmentId> imports;
+    std::map<std::uint64_t, Watch> watches;
     bool owes_nudge = false;
     bool spoiled_ring = false;
   };
@@ -87,6 +95,8 @@ struct Model {
   [[nodiscard]] bool may_write(const broker::Peer& peer, PoolId pool) const;
   [[nodiscard]] bool may_read(const broker::Peer& peer, PoolId pool) const;
   [[nodiscard]] bool controls(const broker::Peer& peer, const std::string& name) const;
+  [[nodiscard]] std::map<std::string, std::uint64_t> visible(const broker::Peer& peer, const std::string& prefix) const;
+  void widen_watches();
   void add_with_gradients(BufferId buffer, std::set<BufferId>& found) const;
   [[nodiscard]] std::set<BufferId> held(Count count) const;
   // Other clients and stored values that hold the buffer, and with `own` the client's other holds too.

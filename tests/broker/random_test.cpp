@@ -75,6 +75,7 @@ class Simulation {
     if (kind < 69) return request(client, wire::ListPools{});
     if (kind < 71) return import(client);
     if (kind < 73) return await_returns(client);
+    if (kind < 79 && stores_) return watch(client);
     if (stores_) use_values(client);
   }
 
@@ -268,6 +269,19 @@ class Simulation {
     request(id, wire::AwaitReturns{taken, any_timeout()});
   }
 
+  // Like the library, it has one request at a time for a watch.
+  void watch(ClientId id) {
+    Model::Client& client = model_.clients.at(id);
+    if (client.watches.empty())
+      return request(id, wire::Watch{++last_watch_, 0, std::array{"", "", "second/", "a"}[below(4)]});
+    const std::uint64_t number = pick(client.watches);
+    if (chance(5)) return notify(id, wire::Unwatch{number}, [&] { client.watches.erase(number); });
+    const auto is_watching = [](const auto& entry) { return std::holds_alternative<wire::Watch>(entry.second.call); };
+    if (std::ranges::none_of(client.unanswered, is_watching))
+      request(id,
+              wire::Watch{.watch = number, .position = client.watches.at(number).position, .timeout = any_timeout()});
+  }
+
   void let_go(ClientId id) {
     Model::Client& client = model_.clients.at(id);
     if (client.holds.empty()) return;
@@ -400,6 +414,7 @@ class Simulation {
   broker::State replayed_{2};
   journal::Bytes encoded_;
   RequestId last_request_ = 0;
+  std::uint64_t last_watch_ = 0;
   bool stores_ = false;
   bool lies_ = false;
 };
@@ -428,7 +443,7 @@ TEST(RandomBroker, AgreesWithANaiveModelOverEveryMemoryTrait) {
   if (runs < kTraitCombinations) return;
   EXPECT_EQ(records.size(), std::variant_size_v<broker::Record> - 25)
       << "every kind of record but PeerChanged, the channels', and those of long forks, sparse segments and disks";
-  EXPECT_EQ(results.size(), 13) << "every kind of result that these calls have";
+  EXPECT_EQ(results.size(), 14) << "every kind of result that these calls have";
 }
 
 }  // namespace

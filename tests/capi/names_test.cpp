@@ -35,5 +35,25 @@ TEST_F(CClient, PatchesABundle) {
   EXPECT_EQ(std::pair(info.revision, info.tensors), (std::pair<std::uint64_t, std::uint64_t>(last, 2)));
 }
 
+TEST_F(CClient, WatchesNames) {
+  const std::uint64_t revision = daemon.connect().put("a", zeros({1}, DType::uint8));
+  tensord_watch* watch = nullptr;
+  ASSERT_OK(tensord_client_watch(client, nullptr, &watch));
+  tensord_name_event* event = nullptr;
+  for (const bool removed : {false, true}) {
+    bool synced = false;
+    ASSERT_OK(tensord_watch_synced(watch, &synced));
+    EXPECT_EQ(synced, removed);
+    if (removed) daemon.connect().remove("a");
+    ASSERT_OK(tensord_watch_recv(watch, TENSORD_FOREVER, &event));
+    EXPECT_EQ((NameEvent{event->name, event->revision, event->removed}), (NameEvent{"a", revision, removed}));
+    tensord_free(event);
+  }
+  EXPECT_EQ(tensord_watch_recv(watch, 0, &event), TENSORD_TIMEOUT);
+  EXPECT_EQ(event, nullptr);
+  EXPECT_EQ(tensord_watch_recv(nullptr, 0, &event), TENSORD_INVALID_ARGUMENT);
+  tensord_watch_close(watch);
+}
+
 }  // namespace
 }  // namespace tensord::test

@@ -98,6 +98,12 @@ def patch_a_name(client):
     assert (client.get("patched")["a"].tobytes(), client.info("patched")["evictable"]) == (b"new", True)
 
 
+def watch_a_name(client):
+    with client.watch("watched") as watch:
+        revision = client.put("watched", b"value")
+        assert watch.recv(PATIENCE) == ("watched", revision, False)
+
+
 def reuse_memory_in_other_sizes(client):
     for size in (3 << 20, 5 << 20, 2 << 20):
         block = client.zeros(size, "uint8")
@@ -114,6 +120,7 @@ FEATURES = [
     Feature("disks", DISKS, uses=[persist_by_put, persist_in_a_batch, persist_what_is_there]),
     Feature("if-revision", ["Put.exactly"], uses=[put_if_revision]),
     Feature("patch", ["Put.keep_retention"], uses=[patch_a_name]),
+    Feature("watch", ["Request.watch", "Request.unwatch", "Reply.name_changes"], uses=[watch_a_name]),
     Feature("sparse", ["Attachment.sparse", "Request.pin", "Reply.pinned"], fallbacks=[reuse_memory_in_other_sizes]),
     Feature("late-pools", fallbacks=[ask_for_a_pool_that_never_comes]),
     Feature("retirements", ["Attachment.keeps_memory"], fallbacks=[use_memory_after_a_trim]),

@@ -3,6 +3,7 @@
 #include <tensord/channel.hpp>
 #include <tensord/info.hpp>
 #include <tensord/value.hpp>
+#include <tensord/watch.hpp>
 
 namespace tensord {
 
@@ -16,8 +17,8 @@ class TENSORD_API Client {
  public:
   Client() noexcept = default;
 
-  /// Closes its senders and receivers, gives cached memory back, and makes this client and its copies throw `closed`.
-  /// Tensors stay valid.
+  /// Closes its senders, receivers and watches, gives cached memory back, and makes this client and its copies throw
+  /// `closed`. Tensors stay valid.
   void close() noexcept;
 
   /// A writable tensor whose bytes are whatever the pool held before.
@@ -65,6 +66,8 @@ class TENSORD_API Client {
   [[nodiscard]] bool contains(std::string_view name) const;
   /// In byte order.
   [[nodiscard]] std::vector<std::string> names(std::string_view prefix = {}) const;
+  /// Follows the names that start with the prefix and that the user may read.
+  [[nodiscard]] Watch watch(std::string_view prefix = {}) const;
 
   /// `get`, but it does not count as a use of an evictable name.
   [[nodiscard]] Value peek(std::string_view name) const;

@@ -34,6 +34,7 @@ typedef struct tensord_client tensord_client;
 typedef struct tensord_tensor tensord_tensor;
 typedef struct tensord_guard tensord_guard;
 typedef struct tensord_value tensord_value; /* A tensor or a bundle. */
+typedef struct tensord_watch tensord_watch;
 typedef struct tensord_sender tensord_sender;
 typedef struct tensord_receiver tensord_receiver;
 typedef struct tensord_message tensord_message;
@@ -277,6 +278,12 @@ typedef struct tensord_name_details {
   const tensord_name_info* info;
   bool resident, persistent;
 } tensord_name_details;
+
+typedef struct tensord_name_event {
+  const char* name;
+  uint64_t revision;
+  bool removed;
+} tensord_name_event;
 
 /* ClientInfo. */
 typedef struct tensord_peer_info {
@@ -555,6 +562,14 @@ TENSORD_API tensord_code tensord_client_details(const tensord_client* client, co
                                                 tensord_name_details** details);
 TENSORD_API tensord_code tensord_client_list_details(const tensord_client* client, const char* prefix,
                                                      tensord_name_details*** names, size_t* count);
+
+/* ---- Watches ---- */
+
+/* `prefix` is optional. */
+TENSORD_API tensord_code tensord_client_watch(const tensord_client* client, const char* prefix, tensord_watch** watch);
+TENSORD_API void tensord_watch_close(tensord_watch* watch);
+TENSORD_API tensord_code tensord_watch_recv(const tensord_watch* watch, double timeout, tensord_name_event** event);
+TENSORD_API tensord_code tensord_watch_synced(const tensord_watch* watch, bool* synced);
 
 /* ---- Channels ---- */
 

@@ -31,6 +31,7 @@ void bind_guard(nb::module_& module);
 void bind_values(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_reports(nb::class_<Client>& type);
+void bind_watches(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_channels(nb::module_& module);

@@ -29,6 +29,7 @@ from tensord._errors import (
 )
 from tensord._image import Image, Plane
 from tensord._local import empty, save, tensor, wrap, zeros
+from tensord._watch import NameEvent, Watch
 
 __all__ = [
     "AlreadyExists",
@@ -41,6 +42,7 @@ __all__ = [
     "Image",
     "InvalidArgument",
     "Message",
+    "NameEvent",
     "NotFound",
     "OutOfMemory",
     "PermissionDenied",
@@ -52,6 +54,7 @@ __all__ = [
     "Torn",
     "Unavailable",
     "Unsupported",
+    "Watch",
     "connect",
     "empty",
     "save",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tensord import _core
 from tensord._errors import Closed, InvalidArgument
 from tensord._sleepers import run_attempt
+from tensord._watch import Watch
 
 if TYPE_CHECKING:
     import builtins
@@ -296,6 +297,10 @@ class Client:
     def names(self, prefix: str = "") -> builtins.list[str]:
         """The names that start with the prefix, in byte order."""
         return self._native.names(prefix)
+
+    def watch(self, prefix: str = "") -> Watch:
+        """Follows the names that start with the prefix: first those that exist, and then their changes."""
+        return Watch(_core.watch(self._native, prefix))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._native.contains(name)

@@ -129,7 +129,8 @@ SenderOptions from_c(const tensord_sender_options* given);
 ReceiverOptions from_c(const tensord_receiver_options* given);
 SendOptions from_c(const tensord_send_options* given);
 
-// A copy for tensord_free().
+// Each is a copy for tensord_free().
 char* owned_text(const std::string& text);
+tensord_name_event* owned_event(const NameEvent& event);
 
 }  // namespace tensord::capi

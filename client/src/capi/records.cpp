@@ -87,6 +87,10 @@ tensord_name_details to_c(const NameDetails& name, Block& block) {
   return {block.add<NameInfo>(name), name.resident, name.persistent};
 }
 
+tensord_name_event to_c(const NameEvent& event, Block& block) {
+  return {block.add(event.name), event.revision, event.removed};
+}
+
 tensord_peer_info to_c(const ClientInfo& peer, Block& block) {
   return {peer.id,      peer.pid,        peer.uid,          block.add(peer.command),
           peer.buffers, peer.held_bytes, peer.cached_bytes, peer.age};
@@ -147,6 +151,7 @@ auto owned_list(const std::vector<Item>& items) {
 }  // namespace
 
 char* owned_text(const std::string& text) { return owned(text); }
+tensord_name_event* owned_event(const NameEvent& event) { return owned(event); }
 
 }  // namespace tensord::capi
 

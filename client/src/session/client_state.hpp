@@ -38,6 +38,7 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
     const Session* current = current_.load(std::memory_order_acquire);
     return current != nullptr ? current->socket() : "";
   }
+  [[nodiscard]] bool is_closed() const { return current_.load(std::memory_order_acquire) == nullptr; }
   [[nodiscard]] bool has_renewed() const { return renewed_.load(std::memory_order_relaxed); }
   void close() noexcept;
 

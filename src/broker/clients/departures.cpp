@@ -22,6 +22,7 @@ bool Departures::end_some_holds(ClientId client) {
 void Departures::end_all_but_holds(ClientId client) {
   const Client& dead = context_.client(client);
   context_.waits().drop_all(client);
+  watches_.end_all_of(client);
   while (!dead.making.empty()) names_.resign(client, std::string(*dead.making.begin()));
   channels_.remove_client(client);
 }

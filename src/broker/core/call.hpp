@@ -24,6 +24,7 @@ struct Topic {
     change,        // For it to end.
     changed_name,  // The same, and it fails if that change does and must be tried again.
     fetch,         // For the copy with a revision to be in memory.
+    watch,         // For one of its names to change, or for its end.
   };
 
   Kind kind = Kind::name;

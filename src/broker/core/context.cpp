@@ -30,6 +30,7 @@ void Context::set_pools(std::vector<PoolConfig> pools, std::vector<shared::Contr
 
 void Context::commit(Record record) {
   assert(leaves_nothing_behind(state_, record));
+  if (watcher_ != nullptr) watcher_->before(record);
   state_.apply(record, Origin::broker);
   assert(users_are_settled(state_));
   assert(pools_are_settled(state_));

@@ -56,6 +56,8 @@ class Context {
   [[nodiscard]] std::uint64_t next_id() const { return state_.last_id + 1; }
   // Applies the record to the state, and adds it to the output.
   void commit(Record record);
+  // From now on it is shown each record before that is applied. Null for nobody.
+  void show_records_to(Watcher* watcher) { watcher_ = watcher; }
   // Takes the state and the ledgers of the previous daemon.
   void restore(State state, Ledgers ledgers);
   void shrink_tables();
@@ -85,6 +87,7 @@ class Context {
  private:
   Settings settings_;
   State state_;
+  Watcher* watcher_ = nullptr;
   Nanos now_ = 0;
   Ledgers ledgers_;
   Waits waits_;

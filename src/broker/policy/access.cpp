@@ -39,6 +39,14 @@ bool Access::may_in_any_pool(const Peer& peer, Right right) const {
   return false;
 }
 
+std::uint64_t Access::readable_pools(const Peer& peer) const {
+  std::uint64_t pools = 0;
+  for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
+    if (may(peer, Right::read, pool)) pools |= std::uint64_t{1} << pool;
+  }
+  return pools;
+}
+
 void Access::require(const Call& call, Right right, PoolId pool) const {
   if (pool >= context_.pool_count()) fail(Code::not_found, "there is no pool number ", pool);
   const Peer& peer = context_.peer_of(call.client);

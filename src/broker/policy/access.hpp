@@ -21,6 +21,8 @@ class Access {
     return may(context_.peer_of(client), Right::write, pool);
   }
   [[nodiscard]] bool may_in_any_pool(const Peer& peer, Right right) const;
+  // A bit for each pool. The user may read a value if it may read all that it lies in.
+  [[nodiscard]] std::uint64_t readable_pools(const Peer& peer) const;
   void require(const Call& call, Right right, PoolId pool) const;
   void require(const Call& call, Right right, const StoredValue& value) const;
   void require_some_right(const Peer& peer) const;

@@ -11,6 +11,7 @@
 #include "broker/objects/tickets.hpp"
 #include "broker/reports/name_report.hpp"
 #include "broker/reports/status_report.hpp"
+#include "broker/reports/watches.hpp"
 #include "broker/requests/cancellation.hpp"
 #include "broker/requests/once_only.hpp"
 
@@ -20,7 +21,7 @@ namespace tensord::broker {
 // of them, and a one-way request `void serve(ClientId, const Request&)`. Otherwise dispatcher.cpp does not compile.
 using Handlers = std::tuple<Holds&, Ownership&, Borrowing&, Names&, NameEditor&, Batches&, Tickets&, Gradients&,
                             Channels&, Reclaimer&, NameReport&, HolderReport&, PoolReport&, ChannelReport&,
-                            StatusReport&, Allocator&, Imports&, Pins&, Cancellation&>;
+                            StatusReport&, Allocator&, Imports&, Pins&, Cancellation&, Watches&>;
 
 // Brings each request to its handler. A call is then answered, parked or deferred, and a handler's Error is its answer.
 class Dispatcher {

@@ -258,6 +258,12 @@ UserUsage State::usage_of(Uid uid) const {
   return found == users.end() ? UserUsage{} : found->second;
 }
 
+std::uint64_t State::pools_of(const StoredValue& value) const {
+  std::uint64_t bits = 0;
+  for (const Part& part : value.parts) bits |= std::uint64_t{1} << buffers.at(part.buffer).pool;
+  return bits;
+}
+
 std::uint64_t State::length_of(const StoredValue& value, std::optional<PoolId> pool) const {
   std::uint64_t bytes = 0;
   for (const Part& part : distinct_parts(value)) {

@@ -139,6 +139,8 @@ struct State {
   [[nodiscard]] UserUsage usage_of(Uid uid) const;
   // The bytes in its buffers, or in those of one pool.
   [[nodiscard]] std::uint64_t length_of(const StoredValue& value, std::optional<PoolId> pool = {}) const;
+  // A bit for each pool that it lies in.
+  [[nodiscard]] std::uint64_t pools_of(const StoredValue& value) const;
   [[nodiscard]] std::uint64_t name_count() const { return names.size() + disks.only_on_disk; }
   std::map<Uid, NamesByUse>& names_by_use(const Name& name) {
     return name.persistent ? persistent_names : evictable_names;
