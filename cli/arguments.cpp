@@ -89,6 +89,9 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   CLI::App& ls = add(Verb::ls, "ls", "List the names");
   add_text(ls, "PREFIX", arguments.prefix, "Only the names that start with this");
 
+  CLI::App& watch = add(Verb::watch, "watch", "List the names, and then each change as it comes");
+  add_text(watch, "PREFIX", arguments.prefix, "Only the names that start with this");
+
   CLI::App& show = add(Verb::show, "show", "Show a name's details, meta, tensors and holders");
   add_text(show, "NAME", arguments.name, "The name to show")->required();
 

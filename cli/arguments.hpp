@@ -9,7 +9,7 @@
 
 namespace tensord::cli {
 
-enum class Verb { status, pools, ls, show, clients, channels, top, put, get, rm, trim, metrics, doctor, stop };
+enum class Verb { status, pools, ls, watch, show, clients, channels, top, put, get, rm, trim, metrics, doctor, stop };
 
 // What the user asked for. A member that the verb does not take is empty.
 struct Arguments {

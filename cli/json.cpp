@@ -144,13 +144,21 @@ Json record(const Overview& overview) {
 
 Json record(const Metrics& metrics) { return record(metrics.samples()); }
 
+// An indent of -1 gives one line.
+std::string dump(const Json& document, int indent) {
+  // ASCII is safe on a terminal too. Paths and commands need not be UTF-8; their stray bytes become U+FFFD.
+  constexpr bool kAsciiOnly = true;
+  return document.dump(indent, ' ', kAsciiOnly, Json::error_handler_t::replace) + "\n";
+}
+
 }  // namespace
 
 std::string to_json(const Report& report) {
-  const Json document = std::visit([](const auto& content) { return record(content); }, report);
-  // ASCII is safe on a terminal too. Paths and commands need not be UTF-8; their stray bytes become U+FFFD.
-  constexpr bool kAsciiOnly = true;
-  return document.dump(2, ' ', kAsciiOnly, Json::error_handler_t::replace) + "\n";
+  return dump(std::visit([](const auto& content) { return record(content); }, report), 2);
+}
+
+std::string to_json(const NameEvent& event) {
+  return dump({{"name", event.name}, {"revision", event.revision}, {"removed", event.removed}}, -1);
 }
 
 }  // namespace tensord::cli

@@ -24,7 +24,7 @@ int run(std::vector<std::string> words) {
   }
   const auto [report, failures] = perform(arguments);
   for (const std::string& failure : failures) print_error(failure);
-  print(arguments.json ? to_json(report) : to_text(report));
+  if (report) print(arguments.json ? to_json(*report) : to_text(*report));
   return failures.empty() ? kSuccess : kFailure;
 }
 

@@ -38,9 +38,10 @@ void prepare_output() {
   open_standard_streams(O_RDONLY);
 }
 
-void print(std::string_view text) {
+bool print(std::string_view text) {
   const int error = write_all(STDOUT_FILENO, text);
   if (error != 0 && error != EPIPE) fail_system("cannot write to standard output", error);
+  return error == 0;
 }
 
 void print_aside(std::string_view text) { write_all(STDERR_FILENO, text); }

@@ -3,6 +3,7 @@
 #include <tensord/channel.hpp>
 #include <tensord/info.hpp>
 #include <tensord/options.hpp>
+#include <tensord/watch.hpp>
 
 #include <variant>
 
@@ -82,6 +83,9 @@ using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameDetai
 // For people (text.cpp) and for programs (json.cpp).
 std::string to_text(const Report& report);
 std::string to_json(const Report& report);
+// One line.
+std::string to_text(const NameEvent& event);
+std::string to_json(const NameEvent& event);
 // With its lists cut to fit this many rows.
 std::string to_text(const Overview& overview, std::size_t rows);
 

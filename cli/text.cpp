@@ -263,6 +263,10 @@ std::string to_text(const Overview& overview, std::size_t rows) {
   return text;
 }
 
+std::string to_text(const NameEvent& event) {
+  return cat(event.removed ? "removed  " : "put      ", event.revision, "  ", printable(event.name), "\n");
+}
+
 std::string to_text(const Report& report) {
   return std::visit([](const auto& content) { return describe(content); }, report);
 }

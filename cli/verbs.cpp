@@ -7,6 +7,7 @@
 #include "base/fail.hpp"
 #include "cli/daemon_socket.hpp"
 #include "cli/doctor.hpp"
+#include "cli/output.hpp"
 #include "cli/progress.hpp"
 #include "cli/stop.hpp"
 #include "cli/top.hpp"
@@ -96,6 +97,15 @@ Outcome remove(const Client& client, const Arguments& arguments) {
   return {std::move(removed), std::move(failures)};
 }
 
+// It prints as it goes, until nobody reads that.
+void watch(const Client& client, const Arguments& arguments) {
+  const Watch names = client.watch(arguments.prefix);
+  for (bool is_read = true; is_read;) {
+    const NameEvent event = names.recv();
+    is_read = print(arguments.json ? to_json(event) : to_text(event));
+  }
+}
+
 Outcome doctor(const std::string& socket) {
   std::vector<Finding> findings = examine(socket);
   std::vector<std::string> failures;
@@ -109,7 +119,8 @@ Outcome doctor(const std::string& socket) {
 
 Outcome perform(const Arguments& arguments) {
   // Only to store something, or to wait for it, is it worth starting the user's own daemon.
-  const bool starts = arguments.verb == Verb::put || (arguments.verb == Verb::get && arguments.timeout > Seconds(0));
+  const bool starts = arguments.verb == Verb::put || arguments.verb == Verb::watch ||
+                      (arguments.verb == Verb::get && arguments.timeout > Seconds(0));
   const bool is_about_names =
       std::ranges::count(std::array{Verb::ls, Verb::show, Verb::get, Verb::rm}, arguments.verb) != 0;
   const auto client = [&] {
@@ -121,6 +132,7 @@ Outcome perform(const Arguments& arguments) {
     case Verb::status: return {client().status()};
     case Verb::pools: return {client().pools()};
     case Verb::ls: return {client().list_details(arguments.prefix)};
+    case Verb::watch: watch(client(), arguments); return {};
     case Verb::show: return {show(client(), arguments.name)};
     case Verb::clients: return {client().clients()};
     case Verb::channels: return {measure_traffic(client(), arguments.interval)};

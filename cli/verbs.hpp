@@ -6,7 +6,7 @@
 namespace tensord::cli {
 
 struct Outcome {
-  Report report;
+  std::optional<Report> report{};       // None from a verb that prints as it goes.
   std::vector<std::string> failures{};  // Of a verb that goes on after one, as `rm` and `doctor` do. The others throw.
 };
 

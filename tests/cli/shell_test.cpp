@@ -131,9 +131,12 @@ TEST_F(Shell, AClosedPipeEndsItQuietly) {
   ASSERT_EQ(::pipe2(ends.data(), O_CLOEXEC), 0);
   const Fd writer(ends[1]);
   ::close(ends[0]);
-  const Outcome outcome = with_stream(STDOUT_FILENO, writer.get(), {"pools"});
-  EXPECT_EQ(outcome.status, 0);
-  EXPECT_EQ(outcome.err, "");
+  client_.put("m", matrix());
+  for (const char* verb : {"pools", "watch"}) {
+    const Outcome outcome = with_stream(STDOUT_FILENO, writer.get(), {verb});
+    EXPECT_EQ(outcome.status, 0);
+    EXPECT_EQ(outcome.err, "");
+  }
 }
 
 TEST_F(Shell, ANonBlockingPipeGetsAllOfALongOutput) {

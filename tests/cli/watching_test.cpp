@@ -109,6 +109,28 @@ TEST_F(Watching, TopFollowsChangesFitsItsTerminalAndGivesItBack) {
   }
 }
 
+TEST_F(Watching, WatchPrintsALineForEachEventUntilAFullStop) {
+  const std::uint64_t first = client_.put("lora/a\n", matrix());
+  Process text(command({"watch", "lora/"}), files_ / "text");
+  Process json(command({"--json", "watch", "lora/"}), files_ / "json");
+  const auto both_print = [&](int lines) {
+    return eventually(
+        [&] { return std::ranges::count(read_file(files_ / "text") + read_file(files_ / "json"), '\n') == 2 * lines; });
+  };
+  ASSERT_TRUE(both_print(1));
+  client_.put("other", matrix());
+  client_.remove("lora/a\n");
+  ASSERT_TRUE(both_print(2));
+  EXPECT_EQ(read_file(files_ / "text"), cat("put      ", first, "  lora/a\\n\nremoved  ", first, "  lora/a\\n\n"));
+  EXPECT_TRUE(
+      read_file(files_ / "json").ends_with(cat(R"({"name":"lora/a\n","revision":)", first, ",\"removed\":true}\n")));
+
+  daemon_.kill();
+  EXPECT_EQ(text.wait(), 1);
+  EXPECT_TRUE(contains(read_file(files_ / "text"), "\ntensorctl: the daemon"));
+  daemon_.start();
+}
+
 TEST_F(Watching, MetricsIsPrometheusTextOrItsSamples) {
   const Receiver receiver = client_.receiver("a \"b\", c}");
   EXPECT_TRUE(contains(output({"metrics"}), "# TYPE tensord_clients gauge\ntensord_clients 2\n"));
