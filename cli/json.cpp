@@ -83,6 +83,8 @@ Json record(const std::vector<Item>& items) {
   return list;
 }
 
+Json record(const Clients& clients) { return record(clients.records); }
+
 Json record(const Shown& details) {
   Json result = record(details.info);
   // Null, since they are not known to be empty.

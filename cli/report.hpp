@@ -18,11 +18,29 @@ struct TensorInfo {
   std::uint64_t nbytes = 0;
 };
 
+// The sum of one process's clients.
+struct ProcessInfo {
+  std::int32_t pid = 0;
+  std::uint32_t uid = 0;
+  std::string command;
+  std::uint64_t clients = 0;
+  std::uint64_t buffers = 0;
+  std::uint64_t held_bytes = 0;
+  std::uint64_t cached_bytes = 0;
+  double age = 0;
+};
+
+// JSON has the first, and a table the second.
+struct Clients {
+  std::vector<ClientInfo> records;
+  std::vector<ProcessInfo> processes;
+};
+
 struct Shown {
   NameDetails info;
   Meta meta;
   std::vector<TensorInfo> entries;
-  std::vector<ClientInfo> holders;
+  Clients holders;
 };
 
 // A value that was moved between a file and a name.
@@ -57,7 +75,7 @@ struct Traffic {
 struct Overview {
   Status status;
   std::vector<PoolInfo> pools;
-  std::vector<ClientInfo> clients;
+  Clients clients;
   std::vector<NameDetails> names;
   Traffic traffic;
 };
@@ -77,8 +95,8 @@ std::string to_string(Finding::Verdict verdict);
 std::string user_name(std::uint32_t uid);
 
 // What a verb has to say, before it is put into words or JSON.
-using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameDetails>, Shown, std::vector<ClientInfo>,
-                            Transfer, Removed, Trimmed, Stopped, Traffic, Overview, Metrics, std::vector<Finding>>;
+using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameDetails>, Shown, Clients, Transfer, Removed,
+                            Trimmed, Stopped, Traffic, Overview, Metrics, std::vector<Finding>>;
 
 // For people (text.cpp) and for programs (json.cpp).
 std::string to_text(const Report& report);

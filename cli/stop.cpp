@@ -11,6 +11,7 @@
 #include "base/fail.hpp"
 #include "base/time.hpp"
 #include "cli/daemon_socket.hpp"
+#include "cli/processes.hpp"
 
 namespace tensord::cli {
 namespace {
@@ -32,12 +33,6 @@ RunningProcess process_with(pid_t pid) {
   pid_t parent = 0;
   std::istringstream(line.substr(close + 1)) >> state >> parent;
   return {state == 'Z' ? "" : line.substr(open + 1, close - open - 1), parent};
-}
-
-// The daemon's pids are those of its own PID namespace.
-bool shares_our_pids(const Client& client) {
-  const Client second = connect({.socket = client.status().socket});
-  return std::ranges::count(client.clients(), ::getpid(), &ClientInfo::pid) != 0;
 }
 
 bool has_store(const Client& client) {

@@ -102,22 +102,24 @@ std::string describe(const std::vector<NameDetails>& names) {
   return table.text();
 }
 
-std::string describe(const std::vector<ClientInfo>& clients) {
-  Table table({{"CLIENT", kRight},
-               {"PID", kRight},
+std::string describe(const std::vector<ProcessInfo>& processes) {
+  Table table({{"PID", kRight},
                {"USER"},
+               {"CLIENTS", kRight},
                {"BUFFERS", kRight},
                {"HELD", kRight},
                {"CACHED", kRight},
                {"AGE", kRight},
                {"COMMAND"}});
-  for (const ClientInfo& client : clients) {
-    table.add({cat(client.id), client.pid == 0 ? "-" : cat(client.pid), user_name(client.uid), cat(client.buffers),
-               format_bytes(client.held_bytes), format_bytes(client.cached_bytes), format_age(client.age),
-               client.command.empty() ? "-" : client.command});
+  for (const ProcessInfo& process : processes) {
+    table.add({process.pid == 0 ? "-" : cat(process.pid), user_name(process.uid), cat(process.clients),
+               cat(process.buffers), format_bytes(process.held_bytes), format_bytes(process.cached_bytes),
+               format_age(process.age), process.command.empty() ? "-" : process.command});
   }
   return table.text();
 }
+
+std::string describe(const Clients& clients) { return describe(clients.processes); }
 
 std::string describe(const Meta& meta) {
   Table table({{"META"}, {"VALUE"}});
@@ -146,10 +148,10 @@ std::string describe(const Shown& details) {
                             {"age", format_age(info.age)},
                             {"expires", format_removal(info)},
                             {"where", format_place(info)},
-                            {"holders", cat(holders.size())}});
+                            {"holders", cat(holders.processes.size())}});
   if (!info.resident) text += "\nIts meta and tensors are shown once a get has brought it back into memory.\n";
   // The tensors come last, since a checkpoint has hundreds.
-  if (!holders.empty()) text += "\n" + describe(holders);
+  if (!holders.processes.empty()) text += "\n" + describe(holders);
   if (!meta.empty()) text += "\n" + describe(meta);
   if (info.is_bundle && !entries.empty()) text += "\n" + describe(entries);
   return text;
@@ -242,9 +244,9 @@ std::string to_text(const Overview& overview, std::size_t rows) {
   const auto first = [rows](const auto& items) {
     return std::vector(items.begin(), items.begin() + static_cast<std::ptrdiff_t>(std::min(rows, items.size())));
   };
-  const std::array tables{describe(first(overview.clients)), describe(first(overview.names)),
+  const std::array tables{describe(first(overview.clients.processes)), describe(first(overview.names)),
                           describe(overview.traffic)};
-  const std::array sizes{overview.clients.size(), overview.names.size(), count_lines(tables[2]) - 1};
+  const std::array sizes{overview.clients.processes.size(), overview.names.size(), count_lines(tables[2]) - 1};
 
   // Each table takes an empty line and a heading. The rest goes round, so that a short one leaves its share to the
   // others.

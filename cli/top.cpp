@@ -5,6 +5,7 @@
 #include "base/fail.hpp"
 #include "base/text.hpp"
 #include "cli/daemon_socket.hpp"
+#include "cli/processes.hpp"
 #include "cli/screen.hpp"
 #include "cli/traffic.hpp"
 
@@ -14,11 +15,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Everything but the names and the traffic.
-void refresh(const Client& client, Overview& overview) {
+void refresh(const Client& client, ProcessFinder& finder, Overview& overview) {
   overview.status = client.status();
   overview.pools = client.pools();
-  overview.clients = client.clients();
-  std::ranges::stable_sort(overview.clients, std::greater<>(), &ClientInfo::held_bytes);
+  overview.clients = finder.group(client.clients());
+  std::ranges::stable_sort(overview.clients.records, std::greater<>(), &ClientInfo::held_bytes);
+  std::ranges::stable_sort(overview.clients.processes, std::greater<>(), &ProcessInfo::held_bytes);
 }
 
 std::vector<NameDetails> names_by_size(const Client& client) {
@@ -32,7 +34,7 @@ class LiveView {
   explicit LiveView(const std::string& socket) : client_(connect_to_running(socket)) {}
 
   std::string frame(std::size_t rows) {
-    refresh(client_, overview_);
+    refresh(client_, finder_, overview_);
     overview_.traffic = meter_.sample(client_);
     // A million names take seconds to list, which must not become the daemon's main work.
     if (const Clock::time_point start = Clock::now(); start >= names_due_) {
@@ -44,6 +46,7 @@ class LiveView {
 
  private:
   Client client_;
+  ProcessFinder finder_{client_};
   Overview overview_;
   TrafficMeter meter_;
   Clock::time_point names_due_;
@@ -55,7 +58,8 @@ Overview take_overview(const Arguments& arguments) {
   const Client client = connect_to_running(arguments.socket);
   Overview overview{.traffic = measure_traffic(client, arguments.interval)};
   overview.names = names_by_size(client);
-  refresh(client, overview);
+  ProcessFinder finder(client);
+  refresh(client, finder, overview);
   return overview;
 }
 

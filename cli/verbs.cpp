@@ -8,6 +8,7 @@
 #include "cli/daemon_socket.hpp"
 #include "cli/doctor.hpp"
 #include "cli/output.hpp"
+#include "cli/processes.hpp"
 #include "cli/progress.hpp"
 #include "cli/stop.hpp"
 #include "cli/top.hpp"
@@ -33,9 +34,10 @@ Shown show(const Client& client, const std::string& name) {
   // The three answers may be about different revisions. Of a name that never rests, a mixed picture is better than
   // none.
   constexpr int kAttempts = 10;
+  ProcessFinder finder(client);
   for (int attempt = 1;; ++attempt) {
     NameDetails info = client.details(name);
-    std::vector<ClientInfo> holders = client.clients(name);
+    Clients holders = finder.group(client.clients(name));
     // Looking must not bring it back, which would evict others.
     if (!info.resident) return {std::move(info), {}, {}, {}};
     Value value;
@@ -51,6 +53,8 @@ Shown show(const Client& client, const std::string& name) {
     }
   }
 }
+
+Clients list_clients(const Client& client) { return ProcessFinder(client).group(client.clients()); }
 
 Transfer describe_transfer(Transfer::Direction direction, const Arguments& arguments, const Value& value) {
   return {.direction = direction,
@@ -134,7 +138,7 @@ Outcome perform(const Arguments& arguments) {
     case Verb::ls: return {client().list_details(arguments.prefix)};
     case Verb::watch: watch(client(), arguments); return {};
     case Verb::show: return {show(client(), arguments.name)};
-    case Verb::clients: return {client().clients()};
+    case Verb::clients: return {list_clients(client())};
     case Verb::channels: return {measure_traffic(client(), arguments.interval)};
     case Verb::top: return {take_overview(arguments)};
     case Verb::put: return {put(client(), arguments)};

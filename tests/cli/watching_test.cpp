@@ -66,7 +66,7 @@ TEST_F(Watching, TopIntoAPipeGivesOnePictureWithTheLargestFirst) {
   EXPECT_EQ(Json({top.at("status").at("names"), top.at("pools").size(), top.at("clients").size(), top.at("channels")}),
             Json({2, 3, 1, Json::array()}));
   const std::string text = output({"top"});
-  for (const char* part : {"1 clients, 2 names", "\nPOOL ", "\nCLIENT ", "\nNAME ", "\nCHANNEL "})
+  for (const char* part : {"1 clients, 2 names", "\nPOOL ", " CLIENTS ", "\nNAME ", "\nCHANNEL "})
     EXPECT_TRUE(contains(text, part));
   EXPECT_EQ(text.find('\x1b'), std::string::npos);
 }
