@@ -5,6 +5,7 @@
 #include <CLI/Formatter.hpp>
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/fail.hpp"
 #include "base/option_values.hpp"
@@ -76,6 +77,16 @@ void add_interval(CLI::App& app, Arguments& arguments, const std::string& help) 
   app.add_option_function<std::string>("--interval", set, help)->type_name("SECONDS");
 }
 
+void add_pid(CLI::App& app, Arguments& arguments, const std::string& help) {
+  const auto set = [&arguments](const std::string& word) {
+    const std::string text = unmark(word);
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), arguments.pid);
+    if (error != std::errc() || end != text.data() + text.size() || arguments.pid <= 0)
+      throw CLI::ValidationError("PID", cat(quote(text), " is not a process's number"));
+  };
+  app.add_option_function<std::string>("PID", set, help)->type_name("");
+}
+
 void add_verbs(CLI::App& app, Arguments& arguments) {
   const auto add = [&](Verb verb, const char* name, const char* help) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help)->group("Verbs");
@@ -95,7 +106,8 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   CLI::App& show = add(Verb::show, "show", "Show a name's details, meta, tensors and holders");
   add_text(show, "NAME", arguments.name, "The name to show")->required();
 
-  add(Verb::clients, "clients", "List the connected processes and what they hold");
+  CLI::App& clients = add(Verb::clients, "clients", "List the connected processes and what they hold");
+  add_pid(clients, arguments, "List the names and revisions that this process holds");
 
   CLI::App& channels = add(Verb::channels, "channels", "List the channels' ends with their rates, queues and drops");
   add_interval(channels, arguments, "How long to measure the rates (default: 1)");

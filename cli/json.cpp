@@ -61,6 +61,15 @@ Json record(const ClientInfo& client) {
           {"age", client.age}};
 }
 
+Json record(const HoldingInfo& holding) {
+  return {{"name", holding.revision != 0 ? Json(holding.name) : Json()},
+          {"revision", holding.revision != 0 ? Json(holding.revision) : Json()},
+          {"current", holding.current},
+          {"buffers", holding.buffers},
+          {"held_bytes", holding.held_bytes},
+          {"age", holding.age}};
+}
+
 Json record(const TensorInfo& tensor) {
   return {{"key", tensor.key}, {"dtype", to_string(tensor.dtype)}, {"shape", tensor.shape}, {"nbytes", tensor.nbytes}};
 }

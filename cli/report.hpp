@@ -95,8 +95,9 @@ std::string to_string(Finding::Verdict verdict);
 std::string user_name(std::uint32_t uid);
 
 // What a verb has to say, before it is put into words or JSON.
-using Report = std::variant<Status, std::vector<PoolInfo>, std::vector<NameDetails>, Shown, Clients, Transfer, Removed,
-                            Trimmed, Stopped, Traffic, Overview, Metrics, std::vector<Finding>>;
+using Report =
+    std::variant<Status, std::vector<PoolInfo>, std::vector<NameDetails>, Shown, Clients, std::vector<HoldingInfo>,
+                 Transfer, Removed, Trimmed, Stopped, Traffic, Overview, Metrics, std::vector<Finding>>;
 
 // For people (text.cpp) and for programs (json.cpp).
 std::string to_text(const Report& report);

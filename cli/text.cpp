@@ -121,6 +121,19 @@ std::string describe(const std::vector<ProcessInfo>& processes) {
 
 std::string describe(const Clients& clients) { return describe(clients.processes); }
 
+std::string describe(const std::vector<HoldingInfo>& holdings) {
+  Table table({{"NAME"}, {"REV", kRight}, {"STATE"}, {"BUFFERS", kRight}, {"HELD", kRight}, {"AGE", kRight}});
+  for (const HoldingInfo& holding : holdings) {
+    const bool is_named = holding.revision != 0;
+    table.add({is_named ? holding.name : "-", is_named ? cat(holding.revision) : "-",
+               !is_named         ? "unnamed"
+               : holding.current ? "current"
+                                 : "outdated",
+               cat(holding.buffers), format_bytes(holding.held_bytes), format_age(holding.age)});
+  }
+  return table.text();
+}
+
 std::string describe(const Meta& meta) {
   Table table({{"META"}, {"VALUE"}});
   for (const auto& [key, value] : meta) table.add({key, value});

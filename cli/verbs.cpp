@@ -56,6 +56,13 @@ Shown show(const Client& client, const std::string& name) {
 
 Clients list_clients(const Client& client) { return ProcessFinder(client).group(client.clients()); }
 
+std::vector<HoldingInfo> list_holdings(const Client& client, std::int32_t pid) {
+  std::vector<HoldingInfo> holdings = client.holdings(pid);
+  if (holdings.empty() && std::ranges::count(client.clients(), pid, &ClientInfo::pid) == 0)
+    fail(Code::not_found, "no client that you may see has the pid ", pid, "; tensorctl clients lists them");
+  return holdings;
+}
+
 Transfer describe_transfer(Transfer::Direction direction, const Arguments& arguments, const Value& value) {
   return {.direction = direction,
           .name = arguments.name,
@@ -138,7 +145,8 @@ Outcome perform(const Arguments& arguments) {
     case Verb::ls: return {client().list_details(arguments.prefix)};
     case Verb::watch: watch(client(), arguments); return {};
     case Verb::show: return {show(client(), arguments.name)};
-    case Verb::clients: return {list_clients(client())};
+    case Verb::clients:
+      return {arguments.pid != 0 ? Report(list_holdings(client(), arguments.pid)) : Report(list_clients(client()))};
     case Verb::channels: return {measure_traffic(client(), arguments.interval)};
     case Verb::top: return {take_overview(arguments)};
     case Verb::put: return {put(client(), arguments)};

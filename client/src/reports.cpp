@@ -1,5 +1,8 @@
 // The client's calls that describe the daemon and what it holds.
 
+#include <algorithm>
+#include <set>
+
 #include "session/client_state.hpp"
 #include "values/value_codec.hpp"
 #include "wire/failure.hpp"
@@ -12,15 +15,32 @@ using detail::Session;
 
 namespace {
 
-void for_each_name(Session& session, std::string_view prefix, bool exact,
-                   const std::function<void(wire::NameRecord&)>& visit) {
-  wire::check_text(exact ? "name" : "prefix", prefix);
-  wire::ListNames request{.prefix = std::string(prefix), .exact = exact};
+void for_each_name(Session& session, wire::ListNames request, const std::function<void(wire::NameRecord&)>& visit) {
   do {
     auto page = session.ask<wire::Names>(request);
     for (wire::NameRecord& record : page.names) visit(record);
     request.after = std::move(page.next);
   } while (!request.after.empty());
+}
+
+void for_each_name(Session& session, std::string_view prefix, bool exact,
+                   const std::function<void(wire::NameRecord&)>& visit) {
+  wire::check_text(exact ? "name" : "prefix", prefix);
+  for_each_name(session, {.prefix = std::string(prefix), .exact = exact}, visit);
+}
+
+// By buffer, each with its oldest hold.
+std::map<std::uint64_t, wire::HoldRecord> buffers_held_by(Session& session, std::int32_t pid) {
+  std::map<std::uint64_t, wire::HoldRecord> buffers;
+  wire::ListHolds request{pid};
+  do {
+    auto page = session.ask<wire::HoldList>(request);
+    for (wire::HoldRecord& hold : page.holds) {
+      if (wire::HoldRecord& known = buffers[hold.buffer]; hold.age >= known.age) known = std::move(hold);
+    }
+    request = {pid, page.client, page.slot};
+  } while (request.client != 0);
+  return buffers;
 }
 
 NameDetails info_of(const Session& session, wire::NameRecord& record) {
@@ -100,6 +120,41 @@ std::vector<ClientInfo> Client::clients(std::string_view holding) const {
                        client.cached_bytes, to_seconds(client.age)});
   }
   return clients;
+}
+
+std::vector<HoldingInfo> Client::holdings(std::int32_t pid) const {
+  Session& session = ClientState::of(*this).session();
+  if (!session.has_feature(wire::kHoldings))
+    fail(Code::unsupported, "this daemon is too old to list what a process holds; upgrade it");
+  const std::map<std::uint64_t, wire::HoldRecord> buffers = buffers_held_by(session, pid);
+  if (buffers.empty()) return {};
+
+  std::map<std::pair<std::uint64_t, bool>, HoldingInfo> by_revision;
+  const auto count = [&](const wire::HoldRecord& hold, const std::string& name, std::uint64_t revision, bool current) {
+    HoldingInfo& info =
+        by_revision.try_emplace({revision, current}, HoldingInfo{name, revision, current}).first->second;
+    ++info.buffers;
+    info.held_bytes += hold.bytes;
+    info.age = std::max(info.age, to_seconds(hold.age));
+  };
+  std::set<std::uint64_t> named;
+  for_each_name(session, {.held_by = pid}, [&](const wire::NameRecord& record) {
+    for (const std::uint64_t buffer : std::set(record.held.begin(), record.held.end())) {
+      const auto held = buffers.find(buffer);
+      if (held == buffers.end()) continue;
+      count(held->second, record.name, record.revision, true);
+      named.insert(buffer);
+    }
+  });
+  for (const auto& [buffer, hold] : buffers) {
+    if (!named.contains(buffer)) count(hold, hold.former_name, hold.former_revision, false);
+  }
+
+  std::vector<HoldingInfo> infos;
+  infos.reserve(by_revision.size());
+  for (auto& [revision, info] : by_revision) infos.push_back(std::move(info));
+  std::ranges::stable_sort(infos, std::greater<>(), &HoldingInfo::held_bytes);
+  return infos;
 }
 
 std::string Client::metrics() const {

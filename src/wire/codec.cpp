@@ -142,9 +142,9 @@ MESSAGE(Share, ticket, value, ttl, claims, sponsor)
 MESSAGE(Claim, ticket)
 MESSAGE(SetGradient, hold, base, value)
 MESSAGE(GetGradient, hold, base)
-MESSAGE(ListNames, prefix, after, exact)
+MESSAGE(ListNames, prefix, after, exact, held_by)
 MESSAGE(NameRecord, name, pool, revision, bytes, writable, owner, age, content, ttl, evictable, persistent,
-        only_on_disk)
+        only_on_disk, held)
 MESSAGE(Names, names, next)
 EMPTY_MESSAGE(ListPools)
 MESSAGE(PoolRecord, name, memory, capacity_bytes, reserved_bytes, used_bytes, buffers, pooled_bytes, padding_bytes,
@@ -153,6 +153,9 @@ MESSAGE(Pools, pools)
 MESSAGE(ListClients, holding)
 MESSAGE(ClientRecord, id, pid, uid, command, buffers, held_bytes, cached_bytes, age)
 MESSAGE(Clients, clients)
+MESSAGE(ListHolds, pid, client, slot)
+MESSAGE(HoldRecord, buffer, bytes, age, former_name, former_revision)
+MESSAGE(HoldList, holds, client, slot)
 EMPTY_MESSAGE(GetMetrics)
 MESSAGE(Metrics, text)
 EMPTY_MESSAGE(GetStatus)
@@ -178,11 +181,11 @@ MESSAGE(Channels, ends)
   hello, fork, cancel, allocate, release, open, put, get, resign, remove, share, claim, count_holders, reclaim,    \
       set_gradient, get_gradient, trim, list_names, list_pools, list_clients, get_status, join, leave, list_links, \
       open_link, freeze, inspect, borrow, list_channels, import, await_returns, get_metrics, expire, put_many,     \
-      get_many, contains_many, remove_many, pin, persist, watch, unwatch
+      get_many, contains_many, remove_many, pin, persist, watch, unwatch, list_holds
 #define RESULTS                                                                                                     \
   failure, done, welcome, grant, opened, published, writable_elsewhere, found, elected, holders, trimmed, names,    \
       pools, clients, status, grants, joined, links, link_opened, inspected, channels, returns, metrics, revisions, \
-      found_many, pinned, name_changes
+      found_many, pinned, name_changes, hold_list
 ENVELOPE(Request, call, CALLS, id, received, descriptors)
 ENVELOPE(Reply, result, RESULTS, id, attachments, retired)
 

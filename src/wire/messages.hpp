@@ -377,6 +377,7 @@ struct ListNames {
   std::string prefix;
   std::string after;
   bool exact = false;
+  std::int32_t held_by = 0;
   bool operator==(const ListNames&) const = default;
 };
 
@@ -393,6 +394,7 @@ struct NameRecord {
   bool evictable = false;
   bool persistent = false;
   bool only_on_disk = false;
+  std::vector<std::uint64_t> held{};
   bool operator==(const NameRecord&) const = default;
 };
 
@@ -448,6 +450,29 @@ struct Clients {
   bool operator==(const Clients&) const = default;
 };
 
+struct ListHolds {
+  std::int32_t pid = 0;
+  std::uint64_t client = 0;
+  std::uint32_t slot = 0;
+  bool operator==(const ListHolds&) const = default;
+};
+
+struct HoldRecord {
+  std::uint64_t buffer = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t age = 0;
+  std::string former_name;
+  std::uint64_t former_revision = 0;
+  bool operator==(const HoldRecord&) const = default;
+};
+
+struct HoldList {
+  std::vector<HoldRecord> holds;
+  std::uint64_t client = 0;
+  std::uint32_t slot = 0;
+  bool operator==(const HoldList&) const = default;
+};
+
 struct GetMetrics {
   bool operator==(const GetMetrics&) const = default;
 };
@@ -475,14 +500,14 @@ struct Status {
 
 // std::monostate stands for a call or a result that this version does not know. Each request has a row in
 // request_traits.hpp.
-using Call =
-    std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share, Claim,
-                 CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools, ListClients, GetStatus,
-                 Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow, ListChannels, Import, AwaitReturns,
-                 GetMetrics, Expire, PutMany, GetMany, ContainsMany, RemoveMany, Pin, Persist, Watch, Unwatch>;
+using Call = std::variant<std::monostate, Hello, Fork, Cancel, Allocate, Release, Open, Put, Get, Resign, Remove, Share,
+                          Claim, CountHolders, Reclaim, SetGradient, GetGradient, Trim, ListNames, ListPools,
+                          ListClients, GetStatus, Join, Leave, ListLinks, OpenLink, Freeze, Inspect, Borrow,
+                          ListChannels, Import, AwaitReturns, GetMetrics, Expire, PutMany, GetMany, ContainsMany,
+                          RemoveMany, Pin, Persist, Watch, Unwatch, ListHolds>;
 using Result = std::variant<std::monostate, Failure, Done, Welcome, Grant, Opened, Published, WritableElsewhere, Found,
                             Elected, Holders, Trimmed, Names, Pools, Clients, Status, Grants, Joined, Links, LinkOpened,
-                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany, Pinned, NameChanges>;
+                            Inspected, Channels, Returns, Metrics, Revisions, FoundMany, Pinned, NameChanges, HoldList>;
 
 struct Request {
   std::uint64_t id = 0;

@@ -123,6 +123,7 @@ constexpr auto rows() {
       row<Persist,        call,    once,        none,  unchanged, Done>(),
       row<Watch,          call,    repeatable,  none,  unchanged, NameChanges>(),
       row<Unwatch,        one_way, repeatable,  none,  unchanged>(),
+      row<ListHolds,      call,    repeatable,  none,  unchanged, HoldList>(),
   };
   // clang-format on
 }

@@ -335,6 +335,25 @@ struct Model::Turn {
     REQUIRE(expect<wire::Pools>().pools.size() == listed);
   }
 
+  void operator()(const wire::ListHolds& list) const {
+    std::set<BufferId> listed;
+    for (const wire::HoldRecord& record : expect<wire::HoldList>().holds) {
+      REQUIRE(record.bytes == model.buffers.at(record.buffer).grant.size && record.former_revision <= model.revision);
+      listed.insert(record.buffer);
+    }
+    std::set<BufferId> possible;
+    for (const auto& [number, other] : model.clients) {
+      for (const auto& [hold_id, hold] : other.holds) {
+        if (other.peer.pid != list.pid ||
+            (other.peer.uid != client.peer.uid && !model.may_write(client.peer, pool_of(hold.part))))
+          continue;
+        if (hold.use == Use::in_use) REQUIRE(listed.contains(hold.part.buffer));
+        if (hold.use == Use::in_use || hold.use == Use::garbage) possible.insert(hold.part.buffer);
+      }
+    }
+    REQUIRE(std::ranges::includes(possible, listed));
+  }
+
   void operator()(const auto& /*call*/) const { fail(Code::system, "a call without a reply was answered"); }
 };
 
@@ -519,7 +538,8 @@ void Model::check_answer(const broker::Answer& answer, bool last) {
   }
   const auto is = [&]<class... Calls>(const Calls&...) { return (std::holds_alternative<Calls>(request.call) || ...); };
   if (std::holds_alternative<wire::Failure>(answer.result) ||
-      is(wire::CountHolders{}, wire::Reclaim{}, wire::Trim{}, wire::ListPools{}, wire::AwaitReturns{}, wire::Watch{})) {
+      is(wire::CountHolders{}, wire::Reclaim{}, wire::Trim{}, wire::ListPools{}, wire::AwaitReturns{}, wire::Watch{},
+         wire::ListHolds{})) {
     return;
   }
   request.result = answer.result;

@@ -72,7 +72,8 @@ class Simulation {
     if (kind < 64) return kill(client);
     if (kind < 65) return lies_ ? scribble(client) : connect();
     if (kind < 66) return request(client, wire::Trim{});
-    if (kind < 69) return request(client, wire::ListPools{});
+    if (kind < 68) return request(client, wire::ListPools{});
+    if (kind < 69) return request(client, wire::ListHolds{model_.clients.at(pick(model_.clients)).peer.pid});
     if (kind < 71) return import(client);
     if (kind < 73) return await_returns(client);
     if (kind < 79 && stores_) return watch(client);
@@ -157,7 +158,7 @@ class Simulation {
 
   void connect() { connect(static_cast<broker::Uid>(below(5))); }
   void connect(broker::Uid uid) {
-    const broker::Peer peer{.uid = uid, .gids = {10 * uid}};
+    const broker::Peer peer{.uid = uid, .gids = {10 * uid}, .pid = static_cast<std::int32_t>(1 + below(3))};
     admit(rig_.add_client(peer), {.peer = peer});
   }
   void admit(ClientId id, Model::Client client) {
@@ -443,7 +444,7 @@ TEST(RandomBroker, AgreesWithANaiveModelOverEveryMemoryTrait) {
   if (runs < kTraitCombinations) return;
   EXPECT_EQ(records.size(), std::variant_size_v<broker::Record> - 25)
       << "every kind of record but PeerChanged, the channels', and those of long forks, sparse segments and disks";
-  EXPECT_EQ(results.size(), 14) << "every kind of result that these calls have";
+  EXPECT_EQ(results.size(), 15) << "every kind of result that these calls have";
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "capi/fixture.hpp"
 
 namespace tensord::test {
@@ -53,6 +55,19 @@ TEST_F(CClient, WatchesNames) {
   EXPECT_EQ(event, nullptr);
   EXPECT_EQ(tensord_watch_recv(nullptr, 0, &event), TENSORD_INVALID_ARGUMENT);
   tensord_watch_close(watch);
+}
+
+TEST_F(CClient, ListsWhatAProcessHolds) {
+  const std::uint64_t revision = daemon.connect().put("a", zeros({256}, DType::uint8));
+  ASSERT_OK(tensord_client_get(client, "a", nullptr, &value));
+  tensord_holding_info** holdings = nullptr;
+  std::size_t count = 0;
+  ASSERT_OK(tensord_client_holdings(client, ::getpid(), &holdings, &count));
+  ASSERT_EQ(count, 1U);
+  const tensord_holding_info& held = *holdings[0];
+  EXPECT_EQ(std::tuple(std::string(held.name), held.revision, held.current, held.buffers, held.held_bytes),
+            std::tuple("a", revision, true, 1U, 256U));
+  tensord_free(holdings);
 }
 
 }  // namespace

@@ -176,6 +176,23 @@ TEST_F(Verbs, ClientsListsTheOthersAndWhatTheyHold) {
   EXPECT_TRUE(contains(output({"clients"}), "1  4 MiB"));
 }
 
+TEST_F(Verbs, ClientsWithAPidListsTheRevisionsThatItHolds) {
+  const std::uint64_t revision = client_.put("big", zeros({4 << 20}, DType::uint8));
+  const Process worker = holder("big", "worker");
+  const Words words{"clients", cat(worker.pid())};
+  EXPECT_TRUE(contains(output(words), cat("\nbig   ", revision, "  current        1  4 MiB ")));
+  client_.put("big", matrix());
+  EXPECT_TRUE(contains(output(words), cat("\nbig   ", revision, "  outdated ")));
+  EXPECT_EQ(
+      without_age(json(words).at(0)),
+      Json({{"name", "big"}, {"revision", revision}, {"current", false}, {"buffers", 1}, {"held_bytes", 4 * kMiB}}));
+
+  EXPECT_EQ(json({"clients", cat(::getpid())}), Json::array());
+  EXPECT_TRUE(refused(ctl({"clients", cat(daemon_.pid())}), 1, "no client that you may see has the pid"));
+  for (const char* pid : {"0", "worker", "12x", "99999999999", ""})
+    EXPECT_TRUE(refused(ctl({"clients", pid}), 2, "is not a process's number")) << pid;
+}
+
 TEST_F(Verbs, PutThenGetGivesTheSameFile) {
   const std::string original = checkpoint();
   const std::string stored = output({"put", "model", original});

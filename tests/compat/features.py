@@ -104,6 +104,12 @@ def watch_a_name(client):
         assert watch.recv(PATIENCE) == ("watched", revision, False)
 
 
+def list_what_a_process_holds(client):
+    client.put("held", b"value")
+    with client.get("held"):
+        assert "held" in [holding["name"] for holding in client.holdings(os.getpid())]
+
+
 def reuse_memory_in_other_sizes(client):
     for size in (3 << 20, 5 << 20, 2 << 20):
         block = client.zeros(size, "uint8")
@@ -114,10 +120,12 @@ def reuse_memory_in_other_sizes(client):
 
 DISKS = ["Put.persist", "Request.persist", "NameRecord.persistent", "NameRecord.only_on_disk"]
 BATCHES = [f"Request.{verb}_many" for verb in ("put", "get", "contains", "remove")]
+HOLDINGS = ["Request.list_holds", "Reply.hold_list", "ListNames.held_by", "NameRecord.held"]
 
 FEATURES = [
     Feature("batches", [*BATCHES, "Reply.revisions", "Reply.found_many"], fallbacks=[use_many_names]),
     Feature("disks", DISKS, uses=[persist_by_put, persist_in_a_batch, persist_what_is_there]),
+    Feature("holdings", HOLDINGS, uses=[list_what_a_process_holds]),
     Feature("if-revision", ["Put.exactly"], uses=[put_if_revision]),
     Feature("patch", ["Put.keep_retention"], uses=[patch_a_name]),
     Feature("watch", ["Request.watch", "Request.unwatch", "Reply.name_changes"], uses=[watch_a_name]),

@@ -30,6 +30,7 @@ static_assert(sizeof(PoolInfo) == 120);
 static_assert(sizeof(NameInfo) == 160);
 static_assert(sizeof(NameEvent) == 48);
 static_assert(sizeof(ClientInfo) == 80);
+static_assert(sizeof(HoldingInfo) == 72);
 static_assert(sizeof(Status) == 120);
 static_assert(sizeof(EndInfo) == 104);
 static_assert(sizeof(ChannelInfo) == 80);

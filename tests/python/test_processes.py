@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 from support import PATIENCE, PROGRAMS
+
+import tensord
 
 SERVER = """
 import multiprocessing, os, sys, tensord
@@ -58,3 +61,16 @@ def test_a_process_has_one_row_with_its_script_and_the_json_keeps_its_records(da
             (row,) = (line.split() for line in table.splitlines() if line.split()[:1] == [pid])
             assert row[2:6] == ["2", "2", "2", "MiB"]
             assert row[-1] == (records[0]["command"] if shown == "python" else shown)
+
+
+def test_holdings_are_the_records_of_tensorctl(client):
+    revision = client.put("model", bytes(4096))
+    with client.get("model"), client.zeros(256, "uint8"):
+        ours, theirs = client.holdings(os.getpid()), json.loads(tensorctl("--json", "clients", str(os.getpid())))
+    for record in ours + theirs:
+        assert record.pop("age") > 0
+    named = {"name": "model", "revision": revision, "current": True, "buffers": 1, "held_bytes": 4096}
+    unnamed = {"name": None, "revision": None, "current": False, "buffers": 1, "held_bytes": 256}
+    assert ours == theirs == [named, unnamed]
+    with pytest.raises(tensord.InvalidArgument, match="pid must be"):
+        client.holdings("1")

@@ -111,6 +111,8 @@ class TENSORD_API Client {
   /// The user's other clients, and other users' as far as they hold buffers of pools that it may write. With a name,
   /// only those that hold its current value, and only that is counted.
   [[nodiscard]] std::vector<ClientInfo> clients(std::string_view holding = {}) const;
+  /// What `clients` counts for the process with this pid, by name and revision, the largest first.
+  [[nodiscard]] std::vector<HoldingInfo> holdings(std::int32_t pid) const;
 
  private:
   friend class detail::ClientState;

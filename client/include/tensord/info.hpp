@@ -59,6 +59,16 @@ struct ClientInfo {
   double age = 0;  ///< Seconds since it connected.
 };
 
+/// What a process has in use of one revision of a name, or of no name.
+struct HoldingInfo {
+  std::string name;  ///< Empty, with a revision of 0, for the buffers that belong to none.
+  std::uint64_t revision = 0;
+  bool current = false;  ///< If not, the name has been replaced or removed since, and no longer has these buffers.
+  std::uint64_t buffers = 0;
+  std::uint64_t held_bytes = 0;
+  double age = 0;  ///< Seconds since it got the first of them.
+};
+
 struct Status {
   std::int32_t pid = 0;  ///< The serving process.
   std::string version;

@@ -295,6 +295,14 @@ typedef struct tensord_peer_info {
   double age;
 } tensord_peer_info;
 
+typedef struct tensord_holding_info {
+  const char* name;
+  uint64_t revision;
+  bool current;
+  uint64_t buffers, held_bytes;
+  double age;
+} tensord_holding_info;
+
 typedef struct tensord_status {
   int32_t pid;
   const char* version;
@@ -555,6 +563,8 @@ TENSORD_API tensord_code tensord_client_clients(const tensord_client* client, co
 TENSORD_API tensord_code tensord_client_trim(const tensord_client* client, const char* pool, uint64_t* bytes);
 
 TENSORD_API tensord_code tensord_client_pools(const tensord_client* client, tensord_pool_info*** pools, size_t* count);
+TENSORD_API tensord_code tensord_client_holdings(const tensord_client* client, int32_t pid,
+                                                 tensord_holding_info*** holdings, size_t* count);
 TENSORD_API tensord_code tensord_client_metrics(const tensord_client* client, char** text);
 TENSORD_API tensord_code tensord_client_status(const tensord_client* client, tensord_status** status);
 TENSORD_API tensord_code tensord_client_info(const tensord_client* client, const char* name, tensord_name_info** info);

@@ -38,6 +38,13 @@ nb::dict to_record(const ClientInfo& info) {
                 FIELD(cached_bytes), FIELD(age));
 }
 
+nb::dict to_record(const HoldingInfo& info) {
+  const bool is_named = info.revision != 0;
+  return record(std::pair("name", is_named ? nb::cast(info.name) : nb::none()),
+                std::pair("revision", is_named ? nb::cast(info.revision) : nb::none()), FIELD(current), FIELD(buffers),
+                FIELD(held_bytes), FIELD(age));
+}
+
 nb::dict to_record(const Status& info) {
   return record(FIELD(pid), FIELD(version),
                 std::pair("socket", nb::steal(PyUnicode_DecodeFSDefault(info.socket.c_str()))), FIELD(uptime),
@@ -88,6 +95,8 @@ void bind_reports(nb::class_<Client>& type) {
             return to_record(without_gil([&, text = text_argument(name, "a name")] { return client.details(text); }));
           },
           "name"_a.none())
+      .def("holdings",
+           [](const Client& client, std::int32_t pid) { return records([&] { return client.holdings(pid); }); })
       .def("channels", [](const Client& client) { return records([&] { return client.channels(); }); })
       .def("metrics", [](const Client& client) { return without_gil([&] { return client.metrics(); }); })
       .def("status", [](const Client& client) { return to_record(without_gil([&] { return client.status(); })); })

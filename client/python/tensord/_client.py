@@ -424,6 +424,12 @@ class Client:
         """Describes the other clients, or those that hold a name's value, as `tensorctl --json clients` does."""
         return self._native.clients(holding or "")
 
+    def holdings(self, pid: int) -> builtins.list[dict[str, Any]]:
+        """Describes what a process has in use, by name and revision, as `tensorctl --json clients PID` does."""
+        if not (isinstance(pid, Integral) and 0 < pid < 2**31):
+            raise InvalidArgument(f"pid must be a process's number, not {pid!r}")
+        return self._native.holdings(int(pid))
+
     def close(self) -> None:
         """Gives cached memory back, and ends calls that wait. Tensors and arrays stay valid."""
         self._native.close()

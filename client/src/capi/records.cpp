@@ -96,6 +96,10 @@ tensord_peer_info to_c(const ClientInfo& peer, Block& block) {
           peer.buffers, peer.held_bytes, peer.cached_bytes, peer.age};
 }
 
+tensord_holding_info to_c(const HoldingInfo& holding, Block& block) {
+  return {block.add(holding.name), holding.revision, holding.current, holding.buffers, holding.held_bytes, holding.age};
+}
+
 tensord_status to_c(const Status& status, Block& block) {
   return {status.pid,
           block.add(status.version),
@@ -172,6 +176,11 @@ tensord_code tensord_client_list(const tensord_client* client, const char* prefi
 tensord_code tensord_client_clients(const tensord_client* client, const char* holding, tensord_peer_info*** clients,
                                     size_t* count) {
   return produce(clients, count, [&] { return owned_list(of(client).clients(or_empty(holding))); });
+}
+
+tensord_code tensord_client_holdings(const tensord_client* client, int32_t pid, tensord_holding_info*** holdings,
+                                     size_t* count) {
+  return produce(holdings, count, [&] { return owned_list(of(client).holdings(pid)); });
 }
 
 tensord_code tensord_client_channels(const tensord_client* client, tensord_channel_info*** channels, size_t* count) {

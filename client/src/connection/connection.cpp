@@ -32,7 +32,7 @@ bool is_clients_own(const wire::Call& call) {
   const auto is_any_of = [&]<class... Kinds>() { return (std::holds_alternative<Kinds>(call) || ...); };
   using namespace wire;
   return is_any_of.operator()<Get, GetMany, Put, PutMany, wire::Persist, Remove, RemoveMany, ContainsMany, Claim, Trim,
-                              ListNames, ListClients, ListChannels, GetMetrics, wire::Watch>();
+                              ListNames, ListClients, ListChannels, GetMetrics, wire::Watch, ListHolds>();
 }
 
 }  // namespace

@@ -8,9 +8,11 @@
 namespace tensord::broker {
 
 void remove_from_memory(Context& context, Holds& holds, const std::string& name) {
-  const StoredValue removed{context.state().names.at(name).value.parts};
+  const Name& entry = context.state().names.at(name);
+  const std::uint64_t revision = entry.revision;
+  const StoredValue removed{entry.value.parts};
   context.commit(NameRemoved{name});
-  holds.daemon_refs_dropped(removed);
+  holds.name_dropped(name, revision, removed);
 }
 
 const char* Copies::obstacle_to(const StoredValue& value) const {

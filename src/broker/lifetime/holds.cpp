@@ -51,7 +51,7 @@ wire::Grant Holds::grant(ClientId client, Part part) {
 
 void Holds::add(ClientId client, HoldId hold, Part part) {
   note_mapped(client, part.buffer);
-  context_.commit(HoldAdded{client, hold, part});
+  context_.commit(HoldAdded{client, hold, part, context_.now()});
 }
 
 // A client without the feature page-locks whole segments, and says nothing.
@@ -157,6 +157,20 @@ void Holds::daemon_refs_dropped(const StoredValue& value) {
     if (buffer.holds.empty()) unheld_.push_back(part.buffer);
     for (const auto& [client, hold] : std::vector(buffer.holds.begin(), buffer.holds.end())) watch(client, hold);
     context_.waits().wake({Topic::Kind::sole_holder, part.buffer});
+  }
+}
+
+void Holds::name_dropped(const std::string& name, std::uint64_t revision, const StoredValue& value) {
+  // Nobody is charged for them, and a snapshot sets them all aside at once.
+  constexpr std::size_t kMostFormerNames = 16384;
+  daemon_refs_dropped(value);
+  const State& state = context_.state();
+  std::uint64_t pools = 0;
+  for (const Part& part : value.parts) {
+    const Buffer& buffer = context_.buffer(part.buffer);
+    if (buffer.daemon_refs > 0 || buffer.holds.empty() || state.former_names.size() >= kMostFormerNames) continue;
+    if (pools == 0) pools = state.pools_of(value);
+    context_.commit(FormerNameSet{part.buffer, {name, revision, pools}});
   }
 }
 

@@ -55,6 +55,8 @@ class Holds {
 
   // Follows the record by which a name, a ticket, a gradient or a takeover let go of these buffers.
   void daemon_refs_dropped(const StoredValue& value);
+  // The same for a name, which the buffers that only clients keep now remember.
+  void name_dropped(const std::string& name, std::uint64_t revision, const StoredValue& value);
   // Removes and returns a buffer that has lost its last holder during this event, or 0.
   BufferId take_unheld() {
     if (unheld_.empty()) return 0;

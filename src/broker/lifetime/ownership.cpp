@@ -60,6 +60,7 @@ Outcome Ownership::serve(Call& call, const wire::Reclaim& reclaim) {
   std::ignore = holds_.hold_of(call, reclaim.hold);  // That has ended it if the client had released it meanwhile.
   if (buffer.daemon_refs == 0 && buffer.holds.size() == 1) {
     if (!hold.part.writable) context_.commit(HoldChanged{call.client, reclaim.hold, true});
+    if (context_.state().former_names.contains(hold.part.buffer)) context_.commit(FormerNameSet{hold.part.buffer});
     context_.ledger(call.client).clear_flags(reclaim.hold, shared::kElsewhere | shared::kLent);
     return wire::Done{};
   }

@@ -224,7 +224,10 @@ void NameEditor::apply(ClientId client, PoolId disk, ChangeItem item) {
     return;
   }
 
-  const StoredValue replaced{existing != state.names.end() ? existing->second.value.parts : std::vector<Part>()};
+  // An entry stays where it is when it is replaced.
+  const std::string* key = existing != state.names.end() ? &existing->first : nullptr;
+  const std::uint64_t replaced_revision = key != nullptr ? existing->second.revision : 0;
+  const StoredValue replaced{key != nullptr ? existing->second.value.parts : std::vector<Part>()};
   if (item.entry->may_leave_memory()) {
     for (const Part& part : item.entry->value.parts)
       context_.waits().wake({Topic::Kind::room, context_.buffer(part.buffer).pool});
@@ -234,7 +237,7 @@ void NameEditor::apply(ClientId client, PoolId disk, ChangeItem item) {
   if (!state.makers.empty() && state.clients.contains(client)) resign(client, item.name);
   if (context_.waits().size() != 0) context_.waits().wake(topic_of_name(item.name));
   context_.commit(NameSet{std::move(item.name), std::move(*item.entry)});
-  holds_.daemon_refs_dropped(replaced);
+  if (key != nullptr) holds_.name_dropped(*key, replaced_revision, replaced);
 }
 
 // Its client takes a failure to mean that it may go on writing.

@@ -35,6 +35,41 @@ Outcome HolderReport::serve(Call& call, const wire::ListClients& list) const {
   return clients;
 }
 
+Outcome HolderReport::serve(Call& call, const wire::ListHolds& list) const {
+  constexpr std::size_t kPage = 1024;
+  if (list.pid <= 0) fail(Code::invalid_argument, "a pid is above 0, and ", list.pid, " is not");
+  const State& state = context_.state();
+  const Peer& asker = context_.peer_of(call.client);
+  const std::uint64_t readable = access_.readable_pools(asker);
+  wire::HoldList page;
+  std::size_t seen = 0;
+  for (auto next = state.clients.lower_bound(list.client); next != state.clients.end(); ++next) {
+    const ClientId id = next->first;
+    const Client& client = next->second;
+    if (client.peer.pid != list.pid) continue;
+    const auto add = [&](BufferId number, Nanos since) {
+      const Buffer& buffer = context_.buffer(number);
+      if (!access_.sees_holder(asker, client.peer.uid, buffer.pool)) return;
+      wire::HoldRecord& record = page.holds.emplace_back(wire::HoldRecord{number, buffer.size, context_.now() - since});
+      const auto former = state.former_names.find(number);
+      if (former == state.former_names.end() || (former->second.pools & ~readable) != 0) return;
+      record.former_name = former->second.name;
+      record.former_revision = former->second.revision;
+    };
+    // The loans come after the last slot.
+    for (std::uint32_t slot = id == list.client ? list.slot : 0; slot <= client.holds.size(); ++slot) {
+      if (std::max(seen++, page.holds.size()) >= kPage) return wire::HoldList{std::move(page.holds), id, slot};
+      if (slot == client.holds.size()) break;
+      const Hold& hold = client.holds[slot];
+      // A journal of format 1 does not say since when.
+      if (hold.live() && context_.ledger(id).read(hold.id).state == shared::HoldState::in_use)
+        add(hold.part.buffer, std::max(hold.since, client.since));
+    }
+    for (const BufferId borrowed : tracer_.buffers_on_loan(id)) add(borrowed, context_.now());
+  }
+  return page;
+}
+
 wire::ClientRecord HolderReport::describe(ClientId id,
                                           const std::function<bool(BufferId, const Buffer&)>& counts) const {
   const Client& client = context_.client(id);

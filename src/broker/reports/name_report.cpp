@@ -1,5 +1,6 @@
 #include "broker/reports/name_report.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 namespace tensord::broker {
@@ -17,9 +18,13 @@ Outcome NameReport::serve(Call& call, const wire::ListNames& list) const {
   if (auto wait = disks_.await_catalogues()) return *wait;
   const State& state = context_.state();
   const Peer& asker = context_.peer_of(call.client);
+  const std::vector<ClientId> holders = list.held_by != 0 ? clients_of(list.held_by) : std::vector<ClientId>();
+  const auto record_for = [&](const std::string& name) {
+    return list.held_by != 0 ? describe_if_held(name, asker, holders) : describe(name, asker);
+  };
   wire::Names page;
   if (list.exact) {
-    if (auto record = list.after < list.prefix ? describe(list.prefix, asker) : std::nullopt)
+    if (auto record = list.after < list.prefix ? record_for(list.prefix) : std::nullopt)
       page.names.push_back(std::move(*record));
     return page;
   }
@@ -37,7 +42,10 @@ Outcome NameReport::serve(Call& call, const wire::ListNames& list) const {
     const std::string& name = from_memory ? *in_memory++ : on_disk->first;
     if (has_copies && on_disk->first == name) ++on_disk;
     if (!name.starts_with(list.prefix)) break;
-    if (auto record = describe(name, asker)) page.names.push_back(std::move(*record));
+    if (auto record = record_for(name)) {
+      seen += record->held.size();
+      page.names.push_back(std::move(*record));
+    }
     if (page.names.size() < kPage && seen < kSeenAtOnce) continue;
     if (page.names.empty()) {
       call.listed_up_to = name;
@@ -47,6 +55,33 @@ Outcome NameReport::serve(Call& call, const wire::ListNames& list) const {
     break;
   }
   return page;
+}
+
+std::vector<ClientId> NameReport::clients_of(std::int32_t pid) const {
+  std::vector<ClientId> ids;
+  for (const auto& [id, client] : context_.state().clients) {
+    if (client.peer.pid == pid) ids.push_back(id);
+  }
+  return ids;
+}
+
+std::optional<wire::NameRecord> NameReport::describe_if_held(const std::string& key, const Peer& asker,
+                                                             const std::vector<ClientId>& holders) const {
+  const auto name = context_.state().names.find(key);
+  if (name == context_.state().names.end()) return std::nullopt;
+  std::vector<BufferId> held;
+  for (const Part& part : name->second.value.parts) {
+    const Buffer& buffer = context_.buffer(part.buffer);
+    const auto is_seen_holding = [&](ClientId id) {
+      const auto hold = buffer.holds.lower_bound({id, 0});
+      return hold != buffer.holds.end() && hold->first == id &&
+             access_.sees_holder(asker, context_.peer_of(id).uid, buffer.pool);
+    };
+    if (!buffer.holds.empty() && std::ranges::any_of(holders, is_seen_holding)) held.push_back(part.buffer);
+  }
+  std::optional<wire::NameRecord> record = held.empty() ? std::nullopt : describe(key, asker);
+  if (record) record->held = std::move(held);
+  return record;
 }
 
 std::optional<wire::NameRecord> NameReport::describe(const std::string& key, const Peer& asker) const {

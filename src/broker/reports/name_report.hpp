@@ -14,6 +14,9 @@ class NameReport {
   [[nodiscard]] Outcome serve(Call& call, const wire::ListNames& list) const;
 
  private:
+  [[nodiscard]] std::vector<ClientId> clients_of(std::int32_t pid) const;
+  [[nodiscard]] std::optional<wire::NameRecord> describe_if_held(const std::string& key, const Peer& asker,
+                                                                 const std::vector<ClientId>& holders) const;
   [[nodiscard]] std::optional<wire::NameRecord> describe(const std::string& key, const Peer& asker) const;
 
   const Context& context_;

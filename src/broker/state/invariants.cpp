@@ -98,7 +98,7 @@ bool indexes_are_settled(const State& state) {
          state.disks.only_on_disk <= state.disks.copies.size() &&
          empty_with(state.disks.changes, state.disks.changes_by_name, state.disks.requests) &&
          empty_with(state.tickets, state.ticket_expiries, state.sponsored_tickets, state.last_claims) &&
-         empty_with(state.buffers, state.names, state.tickets, state.gradients, channels.takeovers,
+         empty_with(state.buffers, state.names, state.former_names, state.tickets, state.gradients, channels.takeovers,
                     state.disks.fetches) &&
          empty_with(channels.ends, channels.ends_by_channel, channels.ends_by_client, channels.links_by_end) &&
          empty_with(channels.links, channels.by_lender, channels.takeovers, channels.takeovers_by_buffer) &&

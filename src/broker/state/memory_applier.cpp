@@ -156,6 +156,16 @@ void MemoryApplier::operator()(const BufferFreed& freed) {
   pool.cells.give_back(buffer.cell);
   charge(buffer, segment, -1);
   state_.buffers.erase(freed.buffer);
+  if (!state_.former_names.empty()) state_.former_names.erase(freed.buffer);
+}
+
+void MemoryApplier::operator()(const FormerNameSet& set) {
+  if (!state_.buffers.contains(set.buffer)) throw std::out_of_range("there is no such buffer");
+  if (set.entry.revision == 0) {
+    state_.former_names.erase(set.buffer);
+  } else {
+    state_.former_names[set.buffer] = set.entry;
+  }
 }
 
 Segment& MemoryApplier::sparse_segment(SegmentId id) {

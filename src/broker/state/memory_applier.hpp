@@ -25,6 +25,7 @@ class MemoryApplier : Tally {
   void operator()(const LengthChanged& changed);
   void operator()(const BufferRecharged& recharged);
   void operator()(const BufferFreed& freed);
+  void operator()(const FormerNameSet& set);
 
  private:
   Segment& sparse_segment(SegmentId id);

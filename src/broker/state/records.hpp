@@ -65,6 +65,15 @@ struct Name {
   bool operator==(const Name&) const = default;
 };
 
+// The name that had a buffer last, and was replaced or removed while a client held that. It is only for reports.
+struct FormerName {
+  std::string name;
+  std::uint64_t revision = 0;
+  std::uint64_t pools = 0;  // A bit for each that its value lay in.
+
+  bool operator==(const FormerName&) const = default;
+};
+
 // A name's value on a pool's disk. It is frozen, and either persistent or evictable.
 struct Copy {
   PoolId pool = 0;
@@ -239,6 +248,11 @@ struct LengthChanged {
   BufferId buffer;
   std::uint64_t length;
 };
+// With a revision of 0, it has none any more.
+struct FormerNameSet {
+  BufferId buffer;
+  FormerName entry;
+};
 struct BufferFreed {
   BufferId buffer;
 };
@@ -247,6 +261,7 @@ struct HoldAdded {
   ClientId client;
   HoldId hold;
   Part part;
+  Nanos since = 0;
 };
 struct HoldChanged {
   ClientId client;
@@ -368,7 +383,7 @@ using Record =
                  TicketRemoved, GradientSet, GradientRemoved, AnswerKept, AnswerForgotten, CountersRaised, NoticeTaken,
                  SegmentUsed, SlotUsed, TicketsRenewed, EndAdded, EndRemoved, LinkAdded, LinkLeft, LinkRemoved,
                  LoanPinned, LoanUnpinned, BufferRecharged, ImportWatched, ImportForgotten, ForkBegun, ForkFinished,
-                 PutNoted, RangeAdded, RangeCommitted, RangeRetired, SegmentLocked, SegmentUnlocked, CopySet, CopyUsed,
-                 CopyRemoved, DiskVisited, ChangeBegun, ChangeEnded, FetchExtended, FetchEnded>;
+                 PutNoted, FormerNameSet, RangeAdded, RangeCommitted, RangeRetired, SegmentLocked, SegmentUnlocked,
+                 CopySet, CopyUsed, CopyRemoved, DiskVisited, ChangeBegun, ChangeEnded, FetchExtended, FetchEnded>;
 
 }  // namespace tensord::broker

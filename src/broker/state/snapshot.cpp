@@ -16,7 +16,7 @@ BufferAdded record_of(BufferId id, const Buffer& buffer) {
 }
 
 void emit_hold(ClientId client, const Hold& hold, const Emit& emit) {
-  if (hold.live()) emit(HoldAdded{client, hold.id, hold.part});
+  if (hold.live()) emit(HoldAdded{client, hold.id, hold.part, hold.since});
   if (!hold.live() && hold.id != 0) emit(SlotUsed{client, hold.id});
 }
 
@@ -94,6 +94,7 @@ void Snapshot::set_aside_the_rest() {
   for (const auto& [name, client] : state_.makers) records.emplace_back(MakerElected{name, client});
   for (const auto& [sponsor, at] : state_.last_claims) records.emplace_back(TicketsRenewed{sponsor, at});
   for (const auto& [key, value] : state_.gradients) records.emplace_back(GradientSet{key, value});
+  for (const auto& [buffer, name] : state_.former_names) records.emplace_back(FormerNameSet{buffer, name});
 
   const ChannelState& channels = state_.channels;
   for (const auto& [id, end] : channels.ends) records.emplace_back(EndAdded{id, end});

@@ -75,7 +75,7 @@ class Applier : Tally {
     client.slots.take(slot);
     tally(client.peer.uid, &UserUsage::holds, 1, +1);
     if (client.holds.size() <= slot) client.holds.resize(slot + 1);
-    client.holds[slot] = {added.hold, added.part};
+    client.holds[slot] = {added.hold, added.part, added.since};
     Buffer& buffer = state_.buffers.at(added.part.buffer);
     buffer.holds.emplace(added.client, added.hold);
     buffer.writers += added.part.writable;
@@ -88,7 +88,8 @@ class Applier : Tally {
   }
   void operator()(const HoldDropped& dropped) {
     Client& client = state_.clients.at(dropped.client);
-    const Part part = std::exchange(client.holds.at(shared::slot_of(dropped.hold)).part, {});
+    Hold& hold = client.holds.at(shared::slot_of(dropped.hold));
+    const Part part = std::exchange(hold, {hold.id}).part;
     client.slots.give_back(shared::slot_of(dropped.hold));
     tally(client.peer.uid, &UserUsage::holds, 1, -1);
     Buffer& buffer = state_.buffers.at(part.buffer);

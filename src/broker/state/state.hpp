@@ -16,6 +16,7 @@ namespace tensord::broker {
 struct Hold {
   HoldId id = 0;  // It stays when the hold ends, so that the slot's next hold gets a new generation.
   Part part;      // No buffer while the slot is free.
+  Nanos since = 0;
 
   [[nodiscard]] bool live() const { return part.buffer != 0; }
   bool operator==(const Hold&) const = default;
@@ -152,6 +153,7 @@ struct State {
   std::vector<PoolUsage> pools;
   std::map<SegmentId, Segment> segments;
   Table<BufferId, Buffer> buffers;
+  std::map<BufferId, FormerName> former_names;
   std::map<ClientId, Client> clients;
   std::map<std::string, ClientId> client_by_secret;
   Slots lock_tokens;                   // Each is its slot plus 1.
