@@ -16,6 +16,7 @@ import full_cache
 import large_put
 import model_memory
 import round_trip
+import small_patch
 import small_values
 import varied_sizes
 import weights
@@ -24,6 +25,7 @@ from harness import Row, print_table, processes, write_json
 SUBJECTS = {
     "small": small_values.measure,
     "large": large_put.measure,
+    "patch": small_patch.measure,
     "weights": weights.measure,
     "queue": frames.measure,
     "channel": round_trip.measure,
