@@ -82,7 +82,7 @@ Tensor tensor_argument(nb::handle object) {
   return dtype.is_none() ? tensor : detail::reinterpreted(tensor, dtype_argument(dtype));
 }
 
-Value value_argument(nb::handle object) {
+Value value_argument(nb::handle object) try {
   if (nb::isinstance<PyTensor>(object)) {
     const auto& tensor = nb::cast<const PyTensor&>(object);
     Value value(tensor.tensor);
@@ -100,6 +100,9 @@ Value value_argument(nb::handle object) {
   Value value(bundle.bundle);
   detail::TensorAccess::annotate(value, bundle.meta, bundle.revision);
   return value;
+} catch (const Error& error) {
+  if (error.code() != Code::invalid_argument) throw;
+  fail(error.code(), error.what(), "; or use tensord.pack(), which makes a value of other objects");
 }
 
 }  // namespace tensord::python

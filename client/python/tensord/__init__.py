@@ -29,6 +29,7 @@ from tensord._errors import (
 )
 from tensord._image import Image, Plane
 from tensord._local import empty, save, tensor, wrap, zeros
+from tensord._pack import pack, unpack
 from tensord._watch import NameEvent, Watch
 
 __all__ = [
@@ -57,8 +58,10 @@ __all__ = [
     "Watch",
     "connect",
     "empty",
+    "pack",
     "save",
     "tensor",
+    "unpack",
     "wrap",
     "zeros",
 ]
