@@ -15,6 +15,7 @@ import frames
 import full_cache
 import large_put
 import model_memory
+import objects
 import round_trip
 import small_patch
 import small_values
@@ -33,6 +34,7 @@ SUBJECTS = {
     "cache": cache.measure,
     "full": full_cache.measure,
     "sizes": varied_sizes.measure,
+    "objects": objects.measure,
 }
 
 

@@ -1,5 +1,6 @@
 """tensord.ray on a real cluster. test_ray.py runs these, in this order: the last ends a node."""
 
+import collections
 import contextlib
 import http.client
 import json
@@ -8,6 +9,7 @@ import runpy
 
 import ray_cluster  # isort: skip
 import numpy as np
+import pack_support
 import pytest
 import ray
 from ray._private import internal_api
@@ -76,6 +78,21 @@ def test_values_arrive_as_they_were(nodes):
     got = here.client.get("bundle")
     assert got["z"].data_ptr() == got["tied"].data_ptr() == got["transposed"].data_ptr()
     assert got["backwards"].data_ptr() == got["z"].data_ptr() + (19 * 30 + 3) * 4
+
+
+def test_packed_objects_cross_by_name_and_as_arguments(nodes):
+    here, there, _ = nodes
+    request = {"id": "r1", "sizes": (2, None), "when": np.arange(1000).astype("M8[s]"), "data": bytes(1000)}
+    there.client.put("plain", tensord.pack(request))
+    there.client.put("pickled", tensord.pack(collections.OrderedDict(request), allow_pickle=True))
+    echo = there.remote(lambda value: tensord.pack(tensord.unpack(value)))
+    arrived = [
+        tensord.unpack(fetch("plain")),
+        tensord.unpack(fetch("pickled"), allow_pickle=True),
+        tensord.unpack(ray.get(echo.remote(here.client.get("plain")))),
+    ]
+    assert list(map(type, arrived)) == [dict, collections.OrderedDict, dict]
+    assert [pack_support.described(dict(one)) for one in arrived] == [pack_support.described(request)] * 3
 
 
 def test_a_large_value_crosses_once_in_chunks_however_many_actors_ask(nodes):
