@@ -37,10 +37,10 @@ def infer(batch: tensord.Tensor) -> tensord.Tensor:
     session = onnxruntime.InferenceSession(make_model(), providers=["CPUExecutionProvider"])
     scores = tensord.connect().empty((batch.shape[0], CLASSES), "float32")
 
-    # A binding is a bare pointer: the tensor must be contiguous, and must live until the run has ended.
+    # With arrays, unlike bare pointers, ONNX Runtime checks the dtype and the layout.
     binding = session.io_binding()
-    binding.bind_input("batch", "cpu", 0, np.float32, batch.shape, batch.data_ptr())
-    binding.bind_output("scores", "cpu", 0, np.float32, scores.shape, scores.data_ptr())
+    binding.bind_cpu_input("batch", batch.numpy())
+    binding.bind_ortvalue_output("scores", onnxruntime.OrtValue.ortvalue_from_numpy(scores.numpy()))
     session.run_with_iobinding(binding)
     return scores
 
