@@ -369,7 +369,7 @@ class Simulation {
     if (kind < 50) return request(client, wire::Remove{name});
     if (kind < 54) return notify(client, wire::Resign{name}, [&] { model_.resign(client, name); });
     if (kind < 62) {
-      const std::string sponsor = chance(30) ? model_.clients.at(pick(model_.clients)).secret : "";
+      const std::string sponsor = chance(70) ? model_.clients.at(pick(model_.clients)).secret : "";
       return request(client, wire::Share{any_ticket(), any_value(client), 1 + below(3 * kSecond), base + 1, sponsor});
     }
     if (kind < 72) return request(client, wire::Claim{any_ticket()});
@@ -443,7 +443,8 @@ TEST(RandomBroker, AgreesWithANaiveModelOverEveryMemoryTrait) {
   }
   if (runs < kTraitCombinations) return;
   EXPECT_EQ(records.size(), std::variant_size_v<broker::Record> - 25)
-      << "every kind of record but PeerChanged, the channels', and those of long forks, sparse segments and disks";
+      << "every kind of record but PeerChanged, the channels', and those of long forks, sparse segments and disks: "
+      << testing::PrintToString(records);
   EXPECT_EQ(results.size(), 15) << "every kind of result that these calls have";
 }
 

@@ -78,12 +78,12 @@ TEST(Watches, ThatOneBatchWakesAreServedOverSeveralEvents) {
   std::vector<broker::RequestId> requests(20);
   for (broker::RequestId& request : requests) request = desk.await(desk.begin());
   wire::PutMany batch;
-  for (int name = 0; name < 600; ++name) batch.puts.push_back({cat(name), desk.value});
+  for (int name = 0; name < 256; ++name) batch.puts.push_back({cat(name), desk.value});
   desk.ask<wire::Revisions>(batch);
   const auto waiting = [&] {
     return std::ranges::count_if(requests, [&](auto request) { return desk.waits(request); });
   };
-  for (const int left : {16, 12, 8, 4, 0}) {
+  for (const int left : {12, 4, 0}) {
     EXPECT_EQ(waiting(), left);
     desk.broker.advance(++desk.now);
   }

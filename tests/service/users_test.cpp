@@ -78,7 +78,7 @@ TEST_F(Users, OneWhoFillsAPoolIsStoppedByTheQuotaAndNamedInErrorsAndByTheCli) {
   EXPECT_ERROR(out_of_memory, cat("pid ", greedy.pid(), " 'greedy' of user ", kAlice, " (32 MiB)"),
                allocate(bob, kMiB));
   const std::string clients = ctl_as(kBob, {"clients"});
-  EXPECT_TRUE(contains(clients, cat(greedy.pid(), "  ", kAlice, "        4  32 MiB")));
+  EXPECT_TRUE(contains(clients, cat(greedy.pid(), "  ", kAlice, "        1        4  32 MiB")));
   EXPECT_TRUE(contains(clients, "greedy"));
   EXPECT_TRUE(contains(ctl_as(kBob, {"ls"}), cat("default  ", bob.get("model").revision(), "  ", kAlice)));
   EXPECT_TRUE(contains(ctl_as(kBob, {"doctor"}), cat("user ", kAlice, " is at 40 MiB of its quota of 40 MiB")));
