@@ -54,11 +54,16 @@ nav:
       - docs/guides/passing.md
       - docs/guides/writing.md
       - docs/guides/models.md
+      - docs/guides/model-libraries.md
+      - docs/guides/onnx.md
+      - docs/guides/triton.md
       - docs/guides/cpp.md
       - docs/guides/cuda.md
       - docs/guides/dma-buf.md
       - docs/guides/images.md
+      - docs/guides/gstreamer.md
       - docs/guides/ray.md
+      - docs/guides/nixl.md
       - docs/guides/service.md
       - docs/guides/restarts.md
       - docs/guides/containers.md

@@ -1,5 +1,5 @@
 """Plays the pipeline that is its argument. For each line on its input, it prints how many frames the element `last` has
-had, and the seconds of CPU time that the process has used. It needs the system's Python, which has GStreamer's bindings.
+had, and the seconds of CPU time that the process has used. It needs the system's Python, for GStreamer's bindings.
 """
 
 import sys

@@ -23,7 +23,7 @@ IMAGES = {
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gst-launch-1.0") and (PLUGINS / "libgsttensord.so").exists()),
-    reason=f"gst-launch-1.0 is not installed, or the plug-in is not in {PLUGINS}; see {GUIDE}",
+    reason=f"gst-launch-1.0 is not installed, or the plug-in is not in {PLUGINS}; run scripts/test release",
 )
 
 
@@ -180,8 +180,9 @@ def test_a_padded_planar_image_and_audio_from_python(client):
 def test_compressed_video_decodes_as_it_would_in_one_pipeline(client):
     encoded = f"{frames('I420', 64, 48, 20)} ! theoraenc"
     with launched(to_file("c", "! theoradec")) as receiver:
-        launch(f"{encoded} ! tensordsink channel=c min-receivers=1 sync=false {encoded} ! theoradec ! filesink location=sent")
+        launch(f"{encoded} ! tensordsink channel=c min-receivers=1 sync=false")
         assert receiver.wait(PATIENCE) == 0
+    launch(f"{encoded} ! theoradec ! filesink location=sent")
     assert Path("c").stat().st_size == 20 * 64 * 48 * 3 // 2
     assert Path("c").read_bytes() == Path("sent").read_bytes()
 
@@ -190,7 +191,9 @@ def test_a_receiver_goes_on_through_senders_that_end_die_and_change_the_size(cli
     grey = "videoconvert ! videoscale add-borders=false ! video/x-raw,format=GRAY8,width=4,height=1"
     onward = client.receiver("onward", depth=64)
     with launched(f"tensordsrc channel=c ! {grey} ! tensordsink channel=onward sync=false"):
-        launch("videotestsrc pattern=white num-buffers=2 ! video/x-raw,format=RGB ! tensordsink channel=c min-receivers=1")
+        launch(
+            "videotestsrc pattern=white num-buffers=2 ! video/x-raw,format=RGB ! tensordsink channel=c min-receivers=1"
+        )
         assert [onward.recv(timeout=PATIENCE).value.numpy().min() for _ in range(2)] == [255, 255]
         with launched("videotestsrc pattern=black ! video/x-raw,format=BGRx,width=33 ! tensordsink channel=c"):
             assert onward.recv(timeout=PATIENCE).value.numpy().max() == 0
