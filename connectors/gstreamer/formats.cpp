@@ -40,7 +40,7 @@ class MappedFrame {
   MappedFrame& operator=(const MappedFrame&) = delete;
   ~MappedFrame() { gst_video_frame_unmap(&frame); }
 
-  GstVideoFrame frame{};
+  GstVideoFrame frame;
 };
 
 }  // namespace

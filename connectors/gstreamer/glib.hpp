@@ -21,6 +21,8 @@ struct Release {
 template <class T>
 using Owned = std::unique_ptr<T, Release>;
 
+inline constexpr auto kPlainMemory = GstMemoryFlags(0);
+
 inline std::string text_of(const GstCaps* caps) { return Owned<gchar>(gst_caps_to_string(caps)).get(); }
 
 inline std::string string_in(const GValue* value) {

@@ -57,8 +57,8 @@ Tensor bytes_at(const Tensor& tensor, std::size_t size) {
 
 GstMemory* memory_over(const Tensor& bytes) {
   if (bytes.memory() == Memory::dma) return dma_memory_over(bytes);
-  return backed(gst_memory_new_wrapped(GstMemoryFlags{}, const_cast<void*>(bytes.raw_data()), bytes.size(), 0,
-                                       bytes.size(), nullptr, nullptr),
+  return backed(gst_memory_new_wrapped(kPlainMemory, const_cast<void*>(bytes.raw_data()), bytes.size(), 0, bytes.size(),
+                                       nullptr, nullptr),
                 bytes);
 }
 

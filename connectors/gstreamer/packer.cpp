@@ -99,7 +99,7 @@ Tensor Packer::copy(GstBuffer* buffer, Seconds timeout) const {
         refuse("a buffer cannot be mapped for reading");
     } else {
       const Owned<GstBuffer> target(
-          gst_buffer_new_wrapped_full(GstMemoryFlags{}, guard.raw_data(), size, 0, size, nullptr, nullptr));
+          gst_buffer_new_wrapped_full(kPlainMemory, guard.raw_data(), size, 0, size, nullptr, nullptr));
       copy_frame(*video_, buffer, target.get());
     }
   }

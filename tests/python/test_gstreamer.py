@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -64,35 +65,31 @@ def rows_in(file, height, row_bytes):
     return np.fromfile(file, "uint8").reshape(-1, height, -(-row_bytes // 4) * 4)[:, :, :row_bytes]
 
 
+def written_by(sources, heap_byte):
+    """What filesink gets from each source, in a process whose new memory is full of that byte."""
+    heap = {"G_SLICE": "always-malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    with mock.patch.dict(os.environ, heap, MALLOC_PERTURB_=str(255 - heap_byte)):
+        launch(" ".join(f"{source} ! filesink location={name}.sent" for name, source in sources.items()))
+    return {name: np.fromfile(f"{name}.sent", "uint8") for name in sources}
+
+
 @pytest.mark.parametrize(("width", "height"), [(33, 17), (34, 18), (1, 1)])
-@pytest.mark.parametrize("copied", [False, True])
-def test_every_format_arrives_byte_for_byte(client, width, height, copied):
+@pytest.mark.parametrize("before_the_sink", ["", "identity drop-allocation=true !"], ids=["shared", "copied"])
+def test_every_format_arrives_byte_for_byte(client, width, height, before_the_sink):
     formats = [*IMAGES, "ARGB", "RGB16", "v210", "Y41B", "I420_10LE", "GBR", "RGB8P"]
+    sources = {name: frames(name, width, height) for name in formats}
     receivers = {name: client.receiver(name) for name in formats}
-    # Both sinks get the same buffer, and so the same padding. The one in a tee is offered none of the pool's memory.
-    sinks = "tee name={0} ! queue ! filesink location={0}.sent {0}. ! queue ! tensordsink channel={0} min-receivers=2"
-    if not copied:
-        sinks = "tensordsink channel={0} min-receivers=2"
+    sink = f"{before_the_sink} tensordsink min-receivers=2 sync=false"
     with launched(" ".join(map(to_file, formats))) as receiver:
-        launch(" ".join(f"{frames(name, width, height)} ! {sinks.format(name)} sync=false" for name in formats))
+        launch(" ".join(f"{source} ! {sink} channel={name}" for name, source in sources.items()))
         assert receiver.wait(PATIENCE) == 0
 
-    if not copied:
-        # Padding is whatever the memory held, so only the pixels can be compared with those of another pipeline.
-        launch(" ".join(f"{frames(name, width, height)} ! filesink location={name}.sent" for name in formats))
-        launch(
-            " ".join(
-                f"filesrc location={file} ! rawvideoparse format={name.lower().replace('_', '-')} width={width} "
-                f"height={height} ! videoconvert ! video/x-raw,format=AYUV64 ! filesink location={file}.pixels"
-                for name in formats
-                for file in (name, f"{name}.sent")
-            )
-        )
+    sent, again = written_by(sources, 0), written_by(sources, 0xAA)
     for name in formats:
-        ending = "" if copied else ".pixels"
-        received = Path(name + ending).read_bytes()
-        assert received and received == Path(f"{name}.sent{ending}").read_bytes(), name
-        assert Path(name).stat().st_size == Path(f"{name}.sent").stat().st_size, name
+        # The other bytes are padding that videotestsrc never writes.
+        written = sent[name] == again[name]
+        assert written.sum() >= 3 * width * height, name
+        assert np.array_equal(np.fromfile(name, "uint8")[written], sent[name][written]), name
         image = receivers[name].recv(timeout=PATIENCE).value.image
         is_image = name in IMAGES and not (name in ("YUY2", "UYVY") and width % 2)
         assert (image and image.fourcc) == (IMAGES[name] if is_image else None)
@@ -197,7 +194,7 @@ def test_a_receiver_goes_on_through_senders_that_end_die_and_change_the_size(cli
         assert [onward.recv(timeout=PATIENCE).value.numpy().min() for _ in range(2)] == [255, 255]
         with launched("videotestsrc pattern=black ! video/x-raw,format=BGRx,width=33 ! tensordsink channel=c"):
             assert onward.recv(timeout=PATIENCE).value.numpy().max() == 0
-        launch("videotestsrc pattern=white num-buffers=1 ! video/x-raw,format=GRAY8,height=9 ! tensordsink channel=c")
+        launch("videotestsrc pattern=white num-buffers=1 ! video/x-raw,format=RGBA,height=9 ! tensordsink channel=c")
         eventually(lambda: onward.recv(timeout=PATIENCE).value.numpy().min() == 255)
     onward.close()
     eventually(lambda: used_bytes(client) == 0)
