@@ -8,8 +8,8 @@ bool Timeline::stamp(GstBuffer* buffer, const Label& label, GstClockTime now) {
   // A missing time is the largest number.
   const GstClockTime earliest = std::min(label.pts, label.dts);
   if (!GST_CLOCK_TIME_IS_VALID(earliest)) {
-    // Amid timed buffers it continues one of them, as a part of a frame does.
-    if (!run_) GST_BUFFER_PTS(buffer) = now;
+    // Amid timed buffers of its own run it continues one of them, as a part of a frame does.
+    if (run_ != label.run) GST_BUFFER_PTS(buffer) = now;
     return false;
   }
   const bool starts = run_ != label.run;

@@ -130,6 +130,8 @@ TEST_F(Source, AMessageWithoutATimeGetsThatOfItsArrival) {
   tx.send(tensor_of("first"));
   EXPECT_TRUE(pipeline.pull());
   pipeline.await_state(GST_STATE_PLAYING);
+  tx.send(tensor_of("timed"), {.meta = {{"gst.pts", "0"}, {"gst.run", "another sender's"}}});
+  EXPECT_TRUE(pipeline.pull());
   const GstClockTime before = gst_element_get_current_running_time(pipeline.element("src"));
   tx.send(tensor_of("second"));
   const GstClockTime arrival = GST_BUFFER_PTS(buffer_in(pipeline.pull()));
