@@ -159,6 +159,8 @@ TEST_F(Source, AnApplicationCanEndTheStreamAndStartItAgain) {
     pipeline.set_state(GST_STATE_PLAYING);
     tx.send(tensor_of(text));
     pipeline.await_state(GST_STATE_PLAYING);
+    // An appsink remembers the earlier end until it has a buffer.
+    ASSERT_TRUE(eventually([&] { return gst_app_sink_is_eos(GST_APP_SINK(pipeline.element("out"))) == FALSE; }));
     EXPECT_EQ(bytes_of(pipeline.pull()), text);
     gst_element_send_event(pipeline.element("src"), gst_event_new_eos());
     EXPECT_EQ(pipeline.pull(), nullptr);
