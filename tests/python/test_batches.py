@@ -39,8 +39,8 @@ def test_they_give_what_the_single_calls_would(client):
     )
 
 
-@pytest.mark.parametrize(("count", "requests"), [(1024, 1), (2500, 3)])
-def test_a_round_trip_takes_1024_names(client, count, requests):
+@pytest.mark.parametrize(("count", "requests"), [(256, 1), (600, 3)])
+def test_a_round_trip_takes_256_names(client, count, requests):
     values = {f"kv/{number}": client.tensor([number]) for number in range(count)}
     assert requests_of(client, lambda: client.put_many(values)) == requests
     assert [int(value.numpy()[0]) for value in client.get_many(values)] == list(range(count))
