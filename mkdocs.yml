@@ -50,7 +50,9 @@ nav:
       - docs/guides/cache.md
       - docs/guides/persistence.md
       - docs/guides/arrays.md
+      - docs/guides/objects.md
       - docs/guides/channels.md
+      - docs/guides/serving.md
       - docs/guides/passing.md
       - docs/guides/writing.md
       - docs/guides/models.md
@@ -75,6 +77,7 @@ nav:
       - docs/reference/configuration.md
       - docs/reference/memory.md
       - docs/reference/disk-format.md
+      - docs/reference/pack-format.md
       - docs/reference/limits.md
       - docs/reference/metrics.md
       - docs/reference/security.md

@@ -123,6 +123,7 @@ Json record(const EndInfo& end, const Traffic& traffic, bool receives) {
               {"age", end.age}, {"messages", end.messages},   {"rate", traffic.rates.at(end.id)}};
   if (!receives) return result;
   result.update({{"policy", to_string(end.policy)},
+                 {"group", traffic.groups.contains(end.id) ? Json(traffic.groups.at(end.id)) : Json()},
                  {"depth", end.depth},
                  {"queued", end.queued},
                  {"kept", end.kept},

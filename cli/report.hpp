@@ -69,7 +69,8 @@ struct Stopped {
 
 struct Traffic {
   std::vector<ChannelInfo> channels;
-  std::map<std::uint64_t, double> rates;  // Messages per second, by end.
+  std::map<std::uint64_t, double> rates;        // Messages per second, by end.
+  std::map<std::uint64_t, std::string> groups;  // By end.
 };
 
 struct Overview {

@@ -212,10 +212,12 @@ std::string describe(const Traffic& traffic) {
   for (const ChannelInfo& channel : traffic.channels) {
     const auto add = [&](const EndInfo& end, bool receives) {
       const auto if_receives = [receives](const std::string& text) { return receives ? text : "-"; };
-      table.add({channel.name, receives ? std::string(to_string(end.policy)) : "sender",
-                 end.pid == 0 ? "-" : cat(end.pid), user_name(end.uid), cat(end.messages), format_rate(traffic, end),
-                 if_receives(cat(end.queued, "/", end.depth)), if_receives(cat(end.kept)),
-                 if_receives(cat(end.dropped)), end.command.empty() ? "-" : end.command});
+      const auto group = traffic.groups.find(end.id);
+      const std::string kind =
+          group != traffic.groups.end() ? "in " + group->second : std::string(to_string(end.policy));
+      table.add({channel.name, receives ? kind : "sender", end.pid == 0 ? "-" : cat(end.pid), user_name(end.uid),
+                 cat(end.messages), format_rate(traffic, end), if_receives(cat(end.queued, "/", end.depth)),
+                 if_receives(cat(end.kept)), if_receives(cat(end.dropped)), end.command.empty() ? "-" : end.command});
     };
     for (const EndInfo& end : channel.senders) add(end, false);
     for (const EndInfo& end : channel.receivers) add(end, true);

@@ -5,7 +5,7 @@
 namespace tensord::cli {
 
 Traffic TrafficMeter::sample(const Client& client) {
-  Traffic traffic{client.channels()};
+  Traffic traffic{.channels = client.channels(), .groups = client.groups()};
   const auto now = std::chrono::steady_clock::now();
   const auto before = std::exchange(counts_, {});
   const auto then = std::exchange(taken_, now);

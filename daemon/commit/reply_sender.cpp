@@ -4,6 +4,7 @@
 
 #include "base/version.hpp"
 #include "daemon/common/log.hpp"
+#include "shared/member_load.hpp"
 #include "wire/failure.hpp"
 #include "wire/limits.hpp"
 #include "wire/request_traits.hpp"
@@ -119,17 +120,26 @@ void ReplySender::attach(Connection& connection, const wire::Grant& grant, bool 
 
 void ReplySender::attach_link(wire::Reply& reply, std::vector<Fd>& descriptors) {
   const auto [end, id] = std::get<wire::LinkOpened>(reply.result);
+  const broker::ChannelState& channels = broker_.state().channels;
+  const auto attach_load_of = [&](broker::EndId receiver) {
+    if (channels.ends.at(receiver).group.empty()) return;
+    descriptors.push_back(links_.open_load(receiver));
+    reply.attachments.push_back({.size = sizeof(shared::MemberLoad)});
+  };
   try {
     if (id == 0) {
       descriptors.push_back(links_.open_end(end));
       reply.attachments = {{}};
-      return;
+      return attach_load_of(end);
     }
-    const broker::Link& link = broker_.state().channels.links.at(id);
+    const broker::Link& link = channels.links.at(id);
     descriptors = links_.open_link(id, link, end);
     broker_.attach_link(id, links_.memory(id));
     reply.attachments = {{.size = shared::Link::bytes(link.terms)}, {}};
+    if (end == link.sender.end && link.terms.streams && !link.closed()) attach_load_of(link.receiver.end);
   } catch (const Error& error) {
+    descriptors.clear();
+    reply.attachments.clear();
     reply.result = wire::failure_of(error);
   }
 }

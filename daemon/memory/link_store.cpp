@@ -5,6 +5,7 @@
 #include "base/at_exit.hpp"
 #include "base/fail.hpp"
 #include "shared/futex.hpp"
+#include "shared/member_load.hpp"
 #include "wire/socket.hpp"
 
 namespace tensord::daemon {
@@ -49,6 +50,7 @@ std::map<broker::LinkId, std::byte*> LinkStore::recover(const broker::ChannelSta
   for (const auto& [id, end] : channels.ends) {
     std::vector<Fd> sockets = take(supervisor_, kOfEnd, id);
     if (!sockets.empty()) ends_[id] = {std::move(sockets[0]), std::move(sockets[1])};
+    if (Fd load = supervisor_.take(Kept::member_load, id)) loads_[id] = std::move(load);
   }
   std::map<broker::LinkId, std::byte*> memory;
   for (const auto& [id, link] : channels.links) {
@@ -100,6 +102,15 @@ std::vector<Fd> LinkStore::open_link(broker::LinkId id, const broker::Link& link
   return descriptors;
 }
 
+Fd LinkStore::open_load(broker::EndId member) {
+  if (!loads_.contains(member)) {
+    Fd load = sealed_memfd("tensord-load", sizeof(shared::MemberLoad));
+    supervisor_.keep(Kept::member_load, member, load.get());
+    loads_[member] = std::move(load);
+  }
+  return duplicate(loads_.at(member));
+}
+
 void LinkStore::wake(broker::EndId end) {
   const auto found = ends_.find(end);
   if (found == ends_.end()) return;
@@ -112,6 +123,7 @@ void LinkStore::wake(broker::EndId end) {
 }
 
 void LinkStore::remove_end(broker::EndId end) {
+  if (loads_.erase(end) != 0) supervisor_.forget(Kept::member_load, end);
   const auto node = ends_.extract(end);
   if (node.empty()) return;
   closer_.discard_input(node.mapped().own);

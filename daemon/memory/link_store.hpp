@@ -23,6 +23,8 @@ class LinkStore {
   Fd open_end(broker::EndId end);
   // The link's memory, and the end's side of its socket pair.
   std::vector<Fd> open_link(broker::LinkId id, const broker::Link& link, broker::EndId end);
+  // The memory in which a member of a group and its senders count its work.
+  Fd open_load(broker::EndId member);
   [[nodiscard]] std::byte* memory(broker::LinkId link) const { return links_.at(link).mapping.data(); }
 
   void wake(broker::EndId end);
@@ -51,6 +53,7 @@ class LinkStore {
   Closer closer_;  // For descriptors that clients have left in the sockets.
   std::map<broker::EndId, EndEntry> ends_;
   std::map<broker::LinkId, LinkEntry> links_;
+  std::map<broker::EndId, Fd> loads_;
 };
 
 }  // namespace tensord::daemon

@@ -28,6 +28,7 @@ enum class Kept : char {
   // By end: the two sides of its socket pair.
   news_out = 'n',
   news_in = 'o',
+  member_load = 'w',  // By end.
   // By link: its memory, and the two sides of its socket pair.
   link = 'm',
   link_sender = 'x',

@@ -42,6 +42,7 @@ std::string_view to_string(Code code) {
     case Code::unsupported: return "unsupported";
     case Code::system: return "system";
     case Code::changed: return "changed";
+    case Code::failed: return "failed";
   }
   return "unknown";
 }

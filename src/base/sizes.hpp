@@ -15,6 +15,11 @@ inline constexpr std::uint64_t kAlignment = 256;
 // No size or offset is larger (1 PiB), so that sums of a few of them cannot overflow.
 inline constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 50;
 
+// By how much something would pass its limit.
+constexpr std::uint64_t excess(std::uint64_t amount, std::uint64_t limit) {
+  return amount > limit ? amount - limit : 0;
+}
+
 constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t step) { return value / step * step; }
 constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t step) { return round_down(value + step - 1, step); }
 

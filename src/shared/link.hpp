@@ -15,6 +15,9 @@
 // is a ring of messages, numbered by position from 1, and a table of loans. A loan says which buffers a message keeps
 // alive. The file is a LinkHeader, then lane 0's ring and loans, then lane 1's; it starts as zeros.
 //
+// If both ends have the feature "groups", the link has `streams`. Lane 1 is then larger, so that a request can be
+// answered in parts, and a RequestWord for each of kMaxRequests slots follows it.
+//
 // Nobody trusts it. Whatever is read is copied once and then checked, each side keeps its own count of positions and
 // loans, and the daemon believes a loan only if its lender has the buffer. Accesses are sequentially consistent unless
 // they say otherwise.
@@ -33,8 +36,14 @@ constexpr Side lender_of(LaneId lane) { return static_cast<Side>(lane & 1); }
 
 inline constexpr std::uint32_t kMaxDepth = 4096;
 inline constexpr std::uint32_t kMaxHeld = 4096;
-// The depth of lane 1. A sender has no more requests unanswered, so a reply never waits.
+// A sender has no more requests unanswered in a link. Lane 1 always has room for that many last replies, so those never
+// wait.
 inline constexpr std::uint32_t kMaxRequests = 256;
+// What lane 1 has besides with `streams`, for the parts that come before a last reply: entries, and loans.
+inline constexpr std::uint32_t kEntriesForParts = 768;
+inline constexpr std::uint32_t kLoansForParts = 4096;
+// The most parts of one answer that its caller has not read.
+inline constexpr std::uint32_t kMaxUnreadParts = 256;
 // Loans for messages that the borrower keeps. Before they run out it trades them for ordinary holds.
 inline constexpr std::uint32_t kKeptLoans = 256;
 inline constexpr std::uint32_t kMaxLoanParts = 24;
@@ -45,6 +54,7 @@ struct LinkTerms {
   bool latest = false;
   std::uint32_t depth = 0;
   std::uint32_t max_held = 0;  // 0 for no limit.
+  bool streams = false;
 
   bool operator==(const LinkTerms&) const = default;
 };
@@ -160,6 +170,8 @@ struct LaneHeader {
   alignas(128) std::atomic<std::uint64_t> loans_used;  // No loan from this one on has been used.
   std::atomic<std::uint64_t> offered;                  // The sender's count of messages.
   std::atomic<std::uint64_t> dropped;                  // The daemon's, once the lender has left.
+  // Messages for the receiver's group that the sender has taken back from another member, and has found no room for.
+  std::atomic<std::uint64_t> held_back;
 
   // Written by the borrower.
   // The last position that it has taken or skipped. In a lane that is not `latest`, this alone takes a message.
@@ -167,6 +179,12 @@ struct LaneHeader {
   std::atomic<std::uint64_t> received;
   std::atomic<std::uint64_t> let_go;  // Rises with each loan that it relays or returns.
 };
+
+// What a caller says of the request in one slot: twice the number of parts that it has read, plus kCancelled. The
+// sender zeroes it before it publishes the request, and raises lane 1's `let_go` after each other change.
+using RequestWord = std::atomic<std::uint64_t>;
+
+inline constexpr std::uint64_t kCancelled = 1;
 
 // The word by which one side is woken. Before it sleeps, that side sets what it waits for and how to wake it, and then
 // looks for work once more. The other side makes its change and then reads the word. If the sleeper waits for such a
@@ -201,6 +219,7 @@ struct Lane {
   std::span<Loan> loans;
   std::uint32_t depth = 0;
   bool latest = false;
+  std::uint32_t most_kept = 0;  // A borrower with this many messages trades their loans for holds.
 
   [[nodiscard]] Entry& entry(std::uint64_t position) const { return ring[position & (ring.size() - 1)]; }
   [[nodiscard]] bool published(std::uint64_t position) const { return entry(position).position.load() >= position; }
@@ -213,29 +232,44 @@ class Link {
   Link(std::byte* memory, LinkTerms terms) : memory_(memory), terms_(terms) {}
 
   static constexpr std::uint64_t bytes(LinkTerms terms) {
-    return kLinkHeaderBytes + lane_bytes(terms) + lane_bytes(kReplies);
+    return kLinkHeaderBytes + lane_bytes(terms, Side::sender) + lane_bytes(terms, Side::receiver) +
+           (terms.streams ? kMaxRequests * sizeof(RequestWord) : 0);
   }
 
   [[nodiscard]] WakeWord& wake_word(Side sleeper) const { return header().wake_words[static_cast<int>(sleeper)]; }
   [[nodiscard]] std::atomic<std::uint32_t>& receiver_has_it() const { return header().receiver_has_it; }
   [[nodiscard]] Lane lane(Side lender) const {
     const bool replies = lender == Side::receiver;
-    const LinkTerms terms = replies ? kReplies : terms_;
-    auto* ring = reinterpret_cast<Entry*>(memory_ + kLinkHeaderBytes + (replies ? lane_bytes(terms_) : 0));
+    auto* ring =
+        reinterpret_cast<Entry*>(memory_ + kLinkHeaderBytes + (replies ? lane_bytes(terms_, Side::sender) : 0));
     return {&header().lanes[static_cast<int>(lender)],
-            {ring, entries(terms)},
-            {reinterpret_cast<Loan*>(ring + entries(terms)), loans(terms)},
-            terms.depth,
-            terms.latest};
+            {ring, entries(terms_, lender)},
+            {reinterpret_cast<Loan*>(ring + entries(terms_, lender)), loans(terms_, lender)},
+            depth(terms_, lender),
+            terms_.latest && !replies,
+            most_kept(terms_, lender)};
+  }
+  // Empty without `streams`.
+  [[nodiscard]] std::span<RequestWord> request_words() const {
+    const std::size_t count = terms_.streams ? kMaxRequests : 0;
+    return {reinterpret_cast<RequestWord*>(memory_ + bytes(terms_)) - count, count};
   }
 
  private:
-  static constexpr LinkTerms kReplies{.depth = kMaxRequests, .max_held = kMaxRequests};
-
-  static constexpr std::size_t entries(LinkTerms terms) { return std::bit_ceil(terms.depth); }
-  static constexpr std::size_t loans(LinkTerms terms) { return terms.depth + terms.max_held + kKeptLoans; }
-  static constexpr std::size_t lane_bytes(LinkTerms terms) {
-    return entries(terms) * sizeof(Entry) + loans(terms) * sizeof(Loan);
+  static constexpr std::uint32_t depth(LinkTerms terms, Side lender) {
+    return lender == Side::sender ? terms.depth : kMaxRequests + (terms.streams ? kEntriesForParts : 0);
+  }
+  static constexpr std::uint32_t most_kept(LinkTerms terms, Side lender) {
+    return kKeptLoans + (lender == Side::sender ? terms.max_held : kMaxRequests);
+  }
+  static constexpr std::size_t entries(LinkTerms terms, Side lender) { return std::bit_ceil(depth(terms, lender)); }
+  static constexpr std::size_t loans(LinkTerms terms, Side lender) {
+    const std::size_t queued =
+        lender == Side::sender ? terms.depth : kMaxRequests + (terms.streams ? kLoansForParts : 0);
+    return queued + most_kept(terms, lender);
+  }
+  static constexpr std::size_t lane_bytes(LinkTerms terms, Side lender) {
+    return entries(terms, lender) * sizeof(Entry) + loans(terms, lender) * sizeof(Loan);
   }
 
   [[nodiscard]] LinkHeader& header() const { return *reinterpret_cast<LinkHeader*>(memory_); }
@@ -243,6 +277,9 @@ class Link {
   std::byte* memory_ = nullptr;
   LinkTerms terms_;
 };
+
+// As in release 0.1.0.
+static_assert(Link::bytes({.depth = 8}) == 400'384);
 
 // If the sleeper waits for one of `changes`, marks it as woken and returns how the caller must wake it. Otherwise 0.
 inline std::uint32_t mark_woken(WakeWord& sleeper, std::uint32_t changes) {

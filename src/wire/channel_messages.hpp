@@ -13,6 +13,8 @@ struct Join {
   bool latest = false;
   std::uint32_t depth = 0;
   std::uint32_t max_held = 0;
+  bool streams = false;
+  std::string group;
   bool operator==(const Join&) const = default;
 };
 
@@ -41,12 +43,15 @@ struct LinkRecord {
   std::uint64_t readable = 0;
   std::uint64_t blocking = 0;
   std::vector<std::uint64_t> allowances;
+  bool streams = false;
+  std::string group;
   bool operator==(const LinkRecord&) const = default;
 };
 
 struct Links {
   std::vector<LinkRecord> links;
   bool ever_linked = false;
+  std::uint64_t lost = 0;
   bool operator==(const Links&) const = default;
 };
 
@@ -99,6 +104,7 @@ struct EndRecord {
   std::uint64_t queued = 0;
   std::uint64_t kept = 0;
   std::uint64_t dropped = 0;
+  std::string group;
   bool operator==(const EndRecord&) const = default;
 };
 

@@ -17,6 +17,7 @@ inline constexpr std::string_view kBatches = "batches";
 inline constexpr std::string_view kDisks = "disks";
 inline constexpr std::string_view kExpire = "expire";
 inline constexpr std::string_view kForkWithLoans = "fork-with-loans";
+inline constexpr std::string_view kGroups = "groups";
 inline constexpr std::string_view kHoldings = "holdings";
 inline constexpr std::string_view kIfRevision = "if-revision";
 inline constexpr std::string_view kLatePools = "late-pools";
@@ -24,8 +25,8 @@ inline constexpr std::string_view kPatch = "patch";
 inline constexpr std::string_view kRetirements = "retirements";
 inline constexpr std::string_view kSparse = "sparse";
 inline constexpr std::string_view kWatch = "watch";
-inline constexpr std::array kFeatures{kBatches,   kDisks, kExpire,      kForkWithLoans, kHoldings, kIfRevision,
-                                      kLatePools, kPatch, kRetirements, kSparse,        kWatch};
+inline constexpr std::array kFeatures{kBatches,    kDisks,     kExpire, kForkWithLoans, kGroups, kHoldings,
+                                      kIfRevision, kLatePools, kPatch,  kRetirements,   kSparse, kWatch};
 
 inline constexpr std::size_t kMaxRequestBytes = 4 * kMiB;
 inline constexpr std::size_t kMaxReplyBytes = 32 * kMiB;

@@ -45,7 +45,8 @@ TEST(UserLimits, SegmentsAndClientsShareAUsersDescriptors) {
 }
 
 TEST(UserLimits, ChannelEndsCountAndLinksCountAgainstTheirReceiver) {
-  Desk desk(limited({.descriptors = broker::kDescriptorsPerClient + broker::ChannelState::descriptors_for(2, 2)}));
+  Desk desk(limited({.descriptors = broker::kDescriptorsPerClient + 2 * (broker::ChannelState::kSocketsOfEnd +
+                                                                         broker::ChannelState::kDescriptorsOfLink)}));
   const ClientId bob = desk.add_client({.uid = 1002});
   const wire::Join receive{.channel = "c", .receiver = true, .depth = 1};
   desk.ask<wire::Joined>(wire::Join{"c"});

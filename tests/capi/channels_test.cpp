@@ -121,5 +121,40 @@ TEST_F(CChannels, BadArgumentsAreRefused) {
   EXPECT_EQ(tensord_message_reply(nullptr, value, nullptr, nullptr), TENSORD_INVALID_ARGUMENT);
 }
 
+TEST_F(CChannels, AMemberTakesABatchAndAnswersInParts) {
+  tensord_sender_close(std::exchange(sender, nullptr));
+  ASSERT_OK(tensord_client_sender_with_retries(client, "c", nullptr, 1, &sender));
+  ASSERT_OK(tensord_client_receiver_in_group(client, "c", nullptr, "g", &receiver));
+  std::array<tensord_answer_stream*, 3> streams{};
+  for (tensord_answer_stream*& stream : streams) ASSERT_OK(tensord_sender_stream(sender, value, nullptr, &stream));
+  std::array<tensord_message*, 4> batch{};
+  std::size_t count = 0;
+  ASSERT_OK(tensord_receiver_recv_batch(receiver, batch.size(), 0, kWait, batch.data(), &count));
+  ASSERT_EQ(count, 3);
+
+  ASSERT_OK(tensord_answer_stream_try_next(streams[0], 0, &message));
+  EXPECT_EQ(message, nullptr);
+  bool yes = false;
+  ASSERT_OK(tensord_message_reply_more(batch[0], value, nullptr, 0, &yes));
+  EXPECT_TRUE(yes);
+  ASSERT_OK(tensord_message_end(batch[0], nullptr));
+  ASSERT_OK(tensord_answer_stream_next(streams[0], kWait, &message));
+  EXPECT_EQ(take_number(), 7);
+  ASSERT_OK(tensord_answer_stream_next(streams[0], kWait, &message));
+  ASSERT_OK(tensord_answer_stream_ended(streams[0], &yes));
+  EXPECT_TRUE(message == nullptr && yes);
+
+  ASSERT_OK(tensord_message_fail(batch[1], "too long", nullptr));
+  EXPECT_EQ(tensord_answer_stream_next(streams[1], kWait, &message), TENSORD_FAILED);
+  EXPECT_STREQ(tensord_last_error(), "too long");
+
+  ASSERT_OK(tensord_message_cancelled(batch[2], &yes));
+  EXPECT_FALSE(yes);
+  for (tensord_answer_stream* stream : streams) tensord_answer_stream_close(stream);
+  ASSERT_OK(tensord_message_cancelled(batch[2], &yes));
+  EXPECT_TRUE(yes);
+  for (tensord_message* request : batch) tensord_message_close(request);
+}
+
 }  // namespace
 }  // namespace tensord::test

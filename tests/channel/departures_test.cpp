@@ -31,12 +31,6 @@ Ints numbers_from(int first, int end) {
   return numbers;
 }
 
-Ints drain(const Receiver& rx) {
-  Ints numbers;
-  while (const Message message = rx.try_recv()) numbers.push_back(number_of(message));
-  return numbers;
-}
-
 class Departures : public testing::Test {
  protected:
   explicit Departures(std::string_view capacity = "64MiB", rlim_t descriptors = 160)

@@ -32,6 +32,12 @@ inline std::int32_t number_of(const Tensor& tensor) {
 }
 inline std::int32_t number_of(const Message& message) { return number_of(message.tensor()); }
 
+inline Ints drain(const Receiver& rx) {
+  Ints numbers;
+  while (const Message message = rx.try_recv()) numbers.push_back(number_of(message));
+  return numbers;
+}
+
 inline bool readable(int descriptor, int milliseconds = 0) {
   pollfd wanted{.fd = descriptor, .events = POLLIN};
   return ::poll(&wanted, 1, milliseconds) == 1;

@@ -110,6 +110,19 @@ def list_what_a_process_holds(client):
         assert "held" in [holding["name"] for holding in client.holdings(os.getpid())]
 
 
+def join_a_group(client):
+    with client.receiver("work", group="g") as member, client.sender("work") as sender:
+        sender.send(b"job")
+        assert member.recv(PATIENCE).value.tobytes() == b"job"
+
+
+def stream_an_answer(client):
+    with client.receiver("model") as receiver, client.sender("model") as sender:
+        parts, request = sender.stream(b"prompt"), receiver.recv(PATIENCE)
+        assert request.reply(b"part", more=True) and request.end()
+        assert [part.value.tobytes() for part in parts] == [b"part"]
+
+
 def reuse_memory_in_other_sizes(client):
     for size in (3 << 20, 5 << 20, 2 << 20):
         block = client.zeros(size, "uint8")
@@ -120,11 +133,13 @@ def reuse_memory_in_other_sizes(client):
 
 DISKS = ["Put.persist", "Request.persist", "NameRecord.persistent", "NameRecord.only_on_disk"]
 BATCHES = [f"Request.{verb}_many" for verb in ("put", "get", "contains", "remove")]
+GROUPS = ["Join.streams", "Join.group", "LinkRecord.streams", "LinkRecord.group", "Links.lost", "EndRecord.group"]
 HOLDINGS = ["Request.list_holds", "Reply.hold_list", "ListNames.held_by", "NameRecord.held"]
 
 FEATURES = [
     Feature("batches", [*BATCHES, "Reply.revisions", "Reply.found_many"], fallbacks=[use_many_names]),
     Feature("disks", DISKS, uses=[persist_by_put, persist_in_a_batch, persist_what_is_there]),
+    Feature("groups", GROUPS, uses=[join_a_group, stream_an_answer]),
     Feature("holdings", HOLDINGS, uses=[list_what_a_process_holds]),
     Feature("if-revision", ["Put.exactly"], uses=[put_if_revision]),
     Feature("patch", ["Put.keep_retention"], uses=[patch_a_name]),

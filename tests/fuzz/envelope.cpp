@@ -38,7 +38,11 @@ void try_input(std::string_view bytes) {
   Envelope envelope;
   envelope.read_from(entry);
   // An indirect bundle's value comes from the daemon.
-  if (!envelope.well_formed() || envelope.has(Envelope::kDeclined) || envelope.has(Envelope::kIndirect)) return;
+  if (!envelope.well_formed() || envelope.has(Envelope::kIndirect)) return;
+  if (!envelope.has_loan()) {
+    INSIST(envelope.text().size() <= Envelope::kMostText);
+    return;
+  }
 
   const std::string_view contents = input.bytes();
   std::vector<StorageRef> parts;
@@ -64,7 +68,7 @@ std::vector<std::string> seeds() {
   const std::string meta = wire::encode(wire::Annotations{.meta = {{"a", "b"}}});
   const std::uint64_t sizes = index.size() | meta.size() << 32;
   const std::uint64_t matrix = static_cast<std::uint64_t>(DType::uint8) | 2 << 8;
-  return {seed_of({1, 64, 0, 2, 3}, Envelope::kPlain, matrix),
+  return {seed_of({4}, Envelope::kDeclined, 0, "text"), seed_of({1, 64, 0, 2, 3}, Envelope::kPlain, matrix),
           seed_of({1, 64, 4, 2, 3, 1, 2}, Envelope::kPlain | Envelope::kStrided, matrix),
           seed_of({1, 64, sizes}, 0, 1, index + meta),
           seed_of({1, 64, 2, 200, sizes}, Envelope::kBundle | Envelope::kSpilled, 2) + index + meta};

@@ -97,7 +97,13 @@ std::vector<std::string> seeds() {
        {1, Inspect{2 * (kEnd + 2), kEnd - 1}},
        {1, Borrow{2 * (kEnd + 2), {kEnd - 1}}},
        {2, ListChannels{}},
-       {0, Leave{kEnd}}}};
+       {0, Leave{kEnd}}},
+      {{0, Join{"c"}},
+       {1, Join{.channel = "c", .receiver = true, .depth = 2, .streams = true, .group = "g"}},
+       {2, Join{.channel = "c", .receiver = true, .depth = 2, .streams = true, .group = "g"}},
+       {0, Join{.channel = "c", .streams = true}},
+       {1, Leave{kEnd + 1}},
+       {0, ListLinks{kEnd}}}};
 
   std::vector<std::string> seeds;
   for (const auto& story : stories) {

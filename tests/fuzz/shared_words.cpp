@@ -14,8 +14,10 @@ class Play {
     // A chain, so that loans can be lent on.
     for (std::size_t sender = 0; sender + 1 < Stage::kActors; ++sender) {
       const std::string channel = cat("channel ", sender);
-      const auto end = std::get<wire::Joined>(stage_.ask(sender, wire::Join{channel})).end;
-      stage_.ask(sender + 1, wire::Join{.channel = channel, .receiver = true, .latest = sender == 1, .depth = 2});
+      const auto end = std::get<wire::Joined>(stage_.ask(sender, wire::Join{.channel = channel, .streams = true})).end;
+      const wire::Join member{.channel = channel, .receiver = true, .depth = 2, .streams = true, .group = "g"};
+      stage_.ask(sender + 1,
+                 sender == 0 ? member : wire::Join{.channel = channel, .receiver = true, .latest = true, .depth = 2});
       stage_.ask(sender, wire::OpenLink{end, state().channels.links.rbegin()->first});
       stage_.ask(sender, wire::Allocate{static_cast<broker::PoolId>(sender), 1000});
     }

@@ -34,6 +34,10 @@ static_assert(sizeof(HoldingInfo) == 72);
 static_assert(sizeof(Status) == 120);
 static_assert(sizeof(EndInfo) == 104);
 static_assert(sizeof(ChannelInfo) == 80);
+static_assert(sizeof(Group) == 32);
+static_assert(sizeof(Retries) == 4);
+static_assert(sizeof(More) == 8);
+static_assert(sizeof(AnswerStream) == 16);
 #endif
 
 }  // namespace tensord

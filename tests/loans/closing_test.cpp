@@ -14,7 +14,8 @@ std::shared_ptr<detail::ChannelLink> join_as_receiver(detail::Session& session) 
   const detail::Response opened = session.call(wire::OpenLink{end, record.link});
   MappedFile memory(opened.descriptors.at(0).get(), 0, shared::Link::bytes(detail::ChannelLink::terms_of(record)),
                     MappedFile::Access::write);
-  return std::make_shared<detail::ChannelLink>(session, record, shared::Side::receiver, std::move(memory), Fd());
+  return std::make_shared<detail::ChannelLink>(session, record, shared::Side::receiver, std::move(memory), Fd(),
+                                               MappedFile());
 }
 
 TEST_F(Channel, AMessageIsNotOpenedOnceItsClientHasEnded) {

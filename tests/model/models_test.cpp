@@ -65,5 +65,15 @@ TEST_F(Model, OfForwardingHoldsWithAnExitAtEveryStepAndFailsWithoutAnyOneSafegua
     EXPECT_TRUE(catches(fault, fault <= 6 ? "SENT=1 EXITS=1" : "SENT=2 EXITS=1"));
 }
 
+TEST_F(Model, OfAGroupHoldsWithDeathsAtEveryStepAndFailsWithoutAnyOneSafeguard) {
+  ASSERT_EQ(build_verifier("group.pml", ""), "");
+  for (const int requests : {0, 1, 2, 3}) {
+    for (const int retries : {0, 1})
+      EXPECT_TRUE(holds(cat("SENT=2 DEATHS=3 REQUESTS=", requests, " RETRIES=", retries)));
+  }
+  EXPECT_TRUE(holds("SENT=3 DEATHS=1 REQUESTS=5 RETRIES=1"));
+  for (int fault = 1; fault <= 6; ++fault) EXPECT_TRUE(catches(fault, "SENT=2 DEATHS=2 REQUESTS=2 RETRIES=1"));
+}
+
 }  // namespace
 }  // namespace tensord::test

@@ -119,7 +119,7 @@ def test_the_stubs_agree_with_the_module():
 
 def test_the_stubs_have_the_modules_docstrings():
     stubs = dict(stub_members(ast.parse((ROOT / "client/python/tensord/_core.pyi").read_text()).body))
-    for kind in (_core.Tensor, _core.Guard, _core.Message, _core.Sender, _core.Receiver):
+    for kind in (_core.Tensor, _core.Guard, _core.Message, _core.Sender, _core.Receiver, _core.AnswerStream):
         stub = stubs[kind.__name__]
         pairs = {kind.__name__: (stub, kind.__doc__)}
         # In reverse, so that a property's getter replaces its setter.

@@ -48,6 +48,21 @@ struct SendOptions {
   Placement placement{};       ///< For the data that has to be copied in.
 };
 
+/// Makes a receiver a member of a group. Each message goes to one member of each group: the one with the least work.
+struct Group {
+  std::string name{};  ///< Empty for none.
+};
+
+/// How often a sender gives a request to another member, after the one that had taken it has gone without a reply.
+struct Retries {
+  std::uint32_t count = 0;
+};
+
+/// Makes a reply a part of the answer, which more will follow.
+struct More {
+  Seconds timeout{0};  ///< How long to wait while the caller has too many parts unread.
+};
+
 struct EndInfo {
   std::uint64_t id = 0;
   /// With `pid` and `command`, as in ClientInfo; 0 or empty for another user's.
@@ -89,8 +104,17 @@ class TENSORD_API Message {
   [[nodiscard]] std::uint64_t sequence() const noexcept { return sequence_; }
 
   [[nodiscard]] bool is_request() const noexcept { return question_ != nullptr; }
-  /// Answers a request, once. It never waits for the caller, and returns false if that has gone.
+  /// Gives a request its only or last reply. It never waits for the caller, and returns false if that has gone.
   bool reply(const Value& value, const SendOptions& options = {}) const;
+  /// Gives a part of the answer to a `stream`. Throws `timeout` if the stream is full, and returns false if the request
+  /// is cancelled. It fails a plain `request`, which then counts as cancelled.
+  bool reply(const Value& value, const SendOptions& options, More more) const;
+  /// Ends a stream without a further part. Returns false if the request is cancelled.
+  bool end() const;
+  /// Has the caller throw `failed` with this text, after the parts so far. Returns false if the request is cancelled.
+  bool fail(std::string_view text) const;
+  /// Whether the caller of a request wants no more of its answer.
+  [[nodiscard]] bool cancelled() const;
 
  private:
   friend struct detail::ChannelAccess;
@@ -101,16 +125,36 @@ class TENSORD_API Message {
   bool present_ = false;
 };
 
-/// A request that has been sent. Dropping it discards the answer.
+/// A request that has been sent. Dropping it cancels the request, and discards the answer.
 class TENSORD_API PendingAnswer {
  public:
   PendingAnswer() noexcept = default;
 
-  /// Returns the answer, once. Throws `unavailable` if none can come any more, or `timeout`, after which it can be
-  /// called again.
+  /// Returns the answer, once. Throws `failed`, `unavailable` if none can come any more, or `timeout`, after which it
+  /// can be called again.
   Message wait(Seconds timeout = kForever) const;
   /// The same, with an empty message instead of `timeout`.
   Message try_wait(Seconds timeout = Seconds(0)) const;
+  void close() noexcept { state_.reset(); }
+
+ private:
+  friend struct detail::ChannelAccess;
+
+  std::shared_ptr<detail::Request> state_;
+};
+
+/// A request whose answer comes in parts. Dropping it cancels the request.
+class TENSORD_API AnswerStream {
+ public:
+  AnswerStream() noexcept = default;
+
+  /// The next part, or an empty message after the last. Throws `failed`, `unavailable` if the answer has broken off, or
+  /// `timeout`, after which it can be called again.
+  Message next(Seconds timeout = kForever) const;
+  /// The same, with an empty message instead of `timeout` too.
+  Message try_next(Seconds timeout = Seconds(0)) const;
+  /// Whether the whole answer has been read.
+  [[nodiscard]] bool ended() const;
   void close() noexcept { state_.reset(); }
 
  private:
@@ -127,7 +171,8 @@ class TENSORD_API Sender {
   /// Leaves the channel, as the end of the last copy does. What was sent stays valid and is still delivered.
   void close() noexcept;
 
-  /// Gives the value to every receiver and returns how many it reached. Throws `timeout`, having reached nobody.
+  /// Gives the value to every receiver, or to one of each group, and returns how many it reached. Throws `timeout`,
+  /// having reached nobody.
   ///
   /// A pool tensor is not copied but frozen, as by `put`. Anything else is copied once.
   std::uint32_t send(const Value& value, const SendOptions& options = {}) const;
@@ -138,6 +183,8 @@ class TENSORD_API Sender {
   Message request(const Value& value, const SendOptions& options = {}) const;
   /// The same without waiting for the answer. A sender can have 256 of these at once.
   [[nodiscard]] PendingAnswer begin_request(const Value& value, const SendOptions& options = {}) const;
+  /// The same for an answer in parts. These count among the 256.
+  [[nodiscard]] AnswerStream stream(const Value& value, const SendOptions& options = {}) const;
 
   /// For an event loop. After a call has timed out, this descriptor becomes readable when it may no longer do so. Then
   /// call `clear_fd()`, and try all such calls again with a timeout of 0. Do not read or close it.
@@ -162,6 +209,8 @@ class TENSORD_API Receiver {
   Message recv(Seconds timeout = kForever) const;
   /// The same, with an empty message instead of `timeout`.
   Message try_recv(Seconds timeout = Seconds(0)) const;
+  /// Waits for a message as `recv` does, and then for up to `max_wait` until it has `max_size`.
+  std::vector<Message> recv_batch(std::size_t max_size, Seconds max_wait, Seconds timeout = kForever) const;
 
   /// How many messages it has missed.
   [[nodiscard]] std::uint64_t dropped() const;

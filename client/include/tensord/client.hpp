@@ -72,7 +72,7 @@ class TENSORD_API Client {
   /// `get`, but it does not count as a use of an evictable name.
   [[nodiscard]] Value peek(std::string_view name) const;
 
-  /// Batches do what the single calls would, in order, in one round trip for up to 1,024 names. Each name changes
+  /// Batches do what the single calls would, in order, in one round trip for up to 256 names. Each name changes
   /// whole. If one fails, those before it may have been put or removed, and the error says how many.
   std::vector<std::uint64_t> put_many(const std::vector<std::pair<std::string, Value>>& values,
                                       const PutOptions& options = {}, Persist persist = Persist::no) const;
@@ -91,8 +91,12 @@ class TENSORD_API Client {
   /// Joins a channel, which exists while it has an end. Channels are named as values are, but apart from them.
   [[nodiscard]] Sender sender(std::string_view channel, const SenderOptions& options = {}) const;
   [[nodiscard]] Receiver receiver(std::string_view channel, const ReceiverOptions& options = {}) const;
+  [[nodiscard]] Sender sender(std::string_view channel, const SenderOptions& options, Retries retries) const;
+  [[nodiscard]] Receiver receiver(std::string_view channel, const ReceiverOptions& options, const Group& group) const;
   /// In byte order.
   [[nodiscard]] std::vector<ChannelInfo> channels() const;
+  /// The group of each receiver that is in one, by its id in channels().
+  [[nodiscard]] std::map<std::uint64_t, std::string> groups() const;
 
   [[nodiscard]] std::vector<PoolInfo> pools() const;
   /// Returns the pooled memory of one pool, or of all that the user may write, to the system. The result is in bytes.

@@ -39,6 +39,7 @@ typedef struct tensord_sender tensord_sender;
 typedef struct tensord_receiver tensord_receiver;
 typedef struct tensord_message tensord_message;
 typedef struct tensord_pending_answer tensord_pending_answer;
+typedef struct tensord_answer_stream tensord_answer_stream;
 struct DLManagedTensorVersioned;
 
 #define TENSORD_FOREVER (__builtin_inf())
@@ -57,7 +58,8 @@ enum {
   TENSORD_ALREADY_EXISTS = 8,
   TENSORD_UNSUPPORTED = 9,
   TENSORD_SYSTEM = 10,
-  TENSORD_CHANGED = 11
+  TENSORD_CHANGED = 11,
+  TENSORD_FAILED = 12
 };
 
 typedef int32_t tensord_dtype;
@@ -587,6 +589,12 @@ TENSORD_API tensord_code tensord_client_sender(const tensord_client* client, con
                                                const tensord_sender_options* options, tensord_sender** sender);
 TENSORD_API tensord_code tensord_client_receiver(const tensord_client* client, const char* channel,
                                                  const tensord_receiver_options* options, tensord_receiver** receiver);
+TENSORD_API tensord_code tensord_client_sender_with_retries(const tensord_client* client, const char* channel,
+                                                            const tensord_sender_options* options, uint32_t retries,
+                                                            tensord_sender** sender);
+TENSORD_API tensord_code tensord_client_receiver_in_group(const tensord_client* client, const char* channel,
+                                                          const tensord_receiver_options* options, const char* group,
+                                                          tensord_receiver** receiver);
 TENSORD_API tensord_code tensord_client_channels(const tensord_client* client, tensord_channel_info*** channels,
                                                  size_t* count);
 
@@ -601,6 +609,8 @@ TENSORD_API tensord_code tensord_sender_request(const tensord_sender* sender, co
 TENSORD_API tensord_code tensord_sender_begin_request(const tensord_sender* sender, const tensord_value* value,
                                                       const tensord_send_options* options,
                                                       tensord_pending_answer** pending);
+TENSORD_API tensord_code tensord_sender_stream(const tensord_sender* sender, const tensord_value* value,
+                                               const tensord_send_options* options, tensord_answer_stream** stream);
 TENSORD_API tensord_code tensord_sender_fd(const tensord_sender* sender, int* fd);
 TENSORD_API tensord_code tensord_sender_clear_fd(const tensord_sender* sender);
 
@@ -611,12 +621,24 @@ TENSORD_API tensord_code tensord_pending_answer_wait(const tensord_pending_answe
 TENSORD_API tensord_code tensord_pending_answer_try_wait(const tensord_pending_answer* pending, double timeout,
                                                          tensord_message** answer);
 
+TENSORD_API void tensord_answer_stream_close(tensord_answer_stream* stream);
+/* TENSORD_OK and a null part after the last. */
+TENSORD_API tensord_code tensord_answer_stream_next(const tensord_answer_stream* stream, double timeout,
+                                                    tensord_message** part);
+/* The same instead of TENSORD_TIMEOUT too. */
+TENSORD_API tensord_code tensord_answer_stream_try_next(const tensord_answer_stream* stream, double timeout,
+                                                        tensord_message** part);
+TENSORD_API tensord_code tensord_answer_stream_ended(const tensord_answer_stream* stream, bool* ended);
+
 TENSORD_API void tensord_receiver_close(tensord_receiver* receiver);
 TENSORD_API tensord_code tensord_receiver_recv(const tensord_receiver* receiver, double timeout,
                                                tensord_message** message);
 /* TENSORD_OK and a null message instead of TENSORD_TIMEOUT. */
 TENSORD_API tensord_code tensord_receiver_try_recv(const tensord_receiver* receiver, double timeout,
                                                    tensord_message** message);
+/* `messages` has room for `max_size`. Close each of the first `count`. */
+TENSORD_API tensord_code tensord_receiver_recv_batch(const tensord_receiver* receiver, size_t max_size, double max_wait,
+                                                     double timeout, tensord_message** messages, size_t* count);
 TENSORD_API tensord_code tensord_receiver_dropped(const tensord_receiver* receiver, uint64_t* dropped);
 TENSORD_API tensord_code tensord_receiver_fd(const tensord_receiver* receiver, int* fd);
 
@@ -626,9 +648,16 @@ TENSORD_API tensord_code tensord_message_value(const tensord_message* message, c
 TENSORD_API tensord_code tensord_message_tensor(const tensord_message* message, tensord_tensor** result);
 TENSORD_API tensord_code tensord_message_sequence(const tensord_message* message, uint64_t* sequence);
 TENSORD_API tensord_code tensord_message_is_request(const tensord_message* message, bool* is_request);
-/* `delivered` is optional. */
+TENSORD_API tensord_code tensord_message_cancelled(const tensord_message* message, bool* cancelled);
+/* `delivered` is optional in all four. */
 TENSORD_API tensord_code tensord_message_reply(const tensord_message* message, const tensord_value* value,
                                                const tensord_send_options* options, bool* delivered);
+/* A part of the answer. `timeout` is how long to wait while the stream is full. */
+TENSORD_API tensord_code tensord_message_reply_more(const tensord_message* message, const tensord_value* value,
+                                                    const tensord_send_options* options, double timeout,
+                                                    bool* delivered);
+TENSORD_API tensord_code tensord_message_end(const tensord_message* message, bool* delivered);
+TENSORD_API tensord_code tensord_message_fail(const tensord_message* message, const char* text, bool* delivered);
 
 #ifdef __cplusplus
 }

@@ -105,4 +105,17 @@ nb::tuple to_tuple(Dims dims) {
   return tuple;
 }
 
+std::uint32_t count_argument(nb::handle object, const char* what) {
+  const long long count = PyLong_AsLongLong(object.ptr());
+  if (count < 0 || count > UINT32_MAX) {
+    PyErr_Clear();
+    fail(Code::invalid_argument, what, " must be a count, not ", quote(nb::repr(object).c_str()));
+  }
+  return count;
+}
+
+std::optional<std::uint32_t> optional_count_argument(nb::handle object, const char* what) {
+  return object.is_none() ? std::nullopt : std::optional(count_argument(object, what));
+}
+
 }  // namespace tensord::python

@@ -34,7 +34,9 @@ void bind_reports(nb::class_<Client>& type);
 void bind_watches(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_devices(nb::module_& module);
-void bind_channels(nb::module_& module);
+void bind_message(nb::module_& module);
+void bind_sender(nb::module_& module);
+void bind_receiver(nb::module_& module);
 
 // Without the moves that nb::cast would make: handles are large.
 template <class T, class... Fields>
@@ -56,6 +58,8 @@ DType dtype_argument(nb::handle object);
 Seconds seconds_argument(nb::handle object);
 Meta meta_argument(nb::handle object);
 std::uint32_t claims_argument(std::int64_t claims);
+std::uint32_t count_argument(nb::handle object, const char* what);
+std::optional<std::uint32_t> optional_count_argument(nb::handle object, const char* what);
 void* stream_argument(nb::handle object);
 Placement placement_argument(nb::handle pool, nb::handle memory, nb::handle device, nb::handle stream,
                              nb::handle timeout);

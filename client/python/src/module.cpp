@@ -47,6 +47,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_values(module);
   bind_client(module);
   bind_watches(module);
-  bind_channels(module);
+  bind_message(module);
+  bind_sender(module);
+  bind_receiver(module);
   bind_devices(module);
 }

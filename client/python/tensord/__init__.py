@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 from tensord import _channel_waits, _core, _foreign, _pickling, _torch_pickling  # noqa: F401
 from tensord._bundle import Bundle
 from tensord._client import Client, connect
-from tensord._core import Guard, Message, Receiver, Sender, Tensor
+from tensord._core import AnswerStream, Guard, Message, Receiver, Sender, Tensor
 from tensord._errors import (
     AlreadyExists,
     Changed,
     Closed,
     Error,
+    Failed,
     InvalidArgument,
     NotFound,
     OutOfMemory,
@@ -34,11 +35,13 @@ from tensord._watch import NameEvent, Watch
 
 __all__ = [
     "AlreadyExists",
+    "AnswerStream",
     "Bundle",
     "Changed",
     "Client",
     "Closed",
     "Error",
+    "Failed",
     "Guard",
     "Image",
     "InvalidArgument",

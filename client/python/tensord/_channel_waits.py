@@ -19,15 +19,24 @@ from tensord._sleepers import run_attempt
 # asyncio is imported where it is used: it brings ssl, which a program that uses gevent must patch first.
 if TYPE_CHECKING:
     import asyncio
-    from collections.abc import Awaitable, Callable
+    from collections.abc import AsyncGenerator, Awaitable, Callable
 
     from tensord._core import Message, Receiver, Sender
+
+    Pending = _core._PendingAnswer | _core._PendingParts
 
 Result = TypeVar("Result")
 
 # A channel that is always ready would otherwise keep the loop from all other tasks.
 _CALLS_BETWEEN_PAUSES = 32
 _calls = itertools.count(1)
+
+
+async def _let_others_run() -> None:
+    if next(_calls) % _CALLS_BETWEEN_PAUSES == 0:
+        import asyncio
+
+        await asyncio.sleep(0)
 
 
 def _wake(future: asyncio.Future[None] | None) -> None:
@@ -46,7 +55,7 @@ class _Line:
         # Those that have yet to send or receive, oldest first, each with what it sleeps on.
         self._turns: OrderedDict[object, asyncio.Future[None] | None] = OrderedDict()
         # Those that wait for an answer, likewise.
-        self.answers: dict[_core._PendingAnswer, asyncio.Future[None] | None] = {}
+        self.answers: dict[Pending, asyncio.Future[None] | None] = {}
 
     def __enter__(self) -> _Line:
         self._callers += 1
@@ -71,14 +80,11 @@ class _Line:
 
     async def in_turn(self, attempt: Callable[[], Awaitable[Result | None]], deadline: float, awaited: str) -> Result:
         """After all earlier calls, tries until the attempt gives neither None nor Timeout."""
-        import asyncio
-
         turn = object()
         self._turns[turn] = None
         reason = f"timed out on channel {self._end.channel!r}, waiting for {awaited}"
         try:
-            if next(_calls) % _CALLS_BETWEEN_PAUSES == 0:
-                await asyncio.sleep(0)
+            await _let_others_run()
             while True:
                 if next(iter(self._turns)) is turn:
                     # A descriptor tells only of what follows an attempt that was made while it existed.
@@ -99,22 +105,22 @@ class _Line:
             if was_first:
                 self._wake_first()
 
-    async def answer(self, pending: _core._PendingAnswer, deadline: float) -> Message:
+    async def next_reply(self, pending: Pending, deadline: float) -> Message | None:
+        """None at the end of a stream."""
         self.answers[pending] = None
         try:
             self._watch(self._end.fileno())
             while True:
                 if (message := await run_attempt(pending.begin_wait(), self.time_left(deadline))) is not None:
                     return message
+                if isinstance(pending, _core._PendingParts) and pending.ended():
+                    return None
                 if self.loop.time() >= deadline:
                     raise Timeout(f"timed out: no answer has come on channel {self._end.channel!r}")
                 woken = self.answers[pending] = self.loop.create_future()
                 await self._until(woken, deadline)
         finally:
-            # A traceback may keep the object, which would count against the sender's limit.
-            pending.close()
             del self.answers[pending]
-            self._wake_first()
 
     async def _until(self, woken: asyncio.Future[None], deadline: float) -> None:
         if deadline == math.inf:
@@ -197,6 +203,33 @@ async def recv(receiver: Receiver, timeout: float) -> Message:
         return await line.in_turn(attempt, deadline, "a message")
 
 
+async def recv_batch(receiver: Receiver, max_size: int, max_wait: float, timeout: float) -> list[Message]:
+    batch = _core._Batch()
+    size = 0
+
+    async def attempt() -> bool | None:
+        nonlocal size
+        adding = receiver._begin_adding(batch)
+        if not await run_attempt(adding, line.time_left(deadline), before_sleep=line.unwatch):
+            return None
+        size += 1
+        return True
+
+    with _line_of(receiver) as line:
+        deadline = line.deadline(timeout)
+        line.deadline(max_wait)
+        try:
+            await line.in_turn(attempt, deadline, "a message")
+            more_until, deadline = line.deadline(max_wait), -math.inf
+            # The batch so far must not be lost. The next call meets the error too, or it has counted as a drop.
+            with contextlib.suppress(Error):
+                while size < max_size:
+                    await line.in_turn(attempt, more_until, "a message")
+            return batch.hand_over()
+        finally:
+            receiver._put_back(batch)
+
+
 async def recv_or_stop(receiver: Receiver) -> Message:
     try:
         return await recv(receiver, math.inf)
@@ -211,16 +244,43 @@ async def send(sender: Sender, given: tuple[Any, ...], timeout: float) -> int:
         return await line.in_turn(attempt, deadline, "earlier calls")
 
 
-async def _begin_request(line: _Line, sender: Sender, given: tuple[Any, ...], deadline: float) -> _core._PendingAnswer:
-    ask = _sending(line, sender, given, deadline, sender._begin_request)
+async def _ask(
+    line: _Line,
+    sender: Sender,
+    given: tuple[Any, ...],
+    deadline: float,
+    begin: Callable[[_core._Staged], _core._Attempt[Result]],
+) -> Result:
+    ask = _sending(line, sender, given, deadline, begin)
 
-    async def attempt() -> _core._PendingAnswer | None:
-        return await ask() if len(line.answers) < _core.most_requests else None
+    async def attempt() -> Result | None:
+        return None if sender._has_most_requests() else await ask()
 
     return await line.in_turn(attempt, deadline, "earlier calls")
 
 
-async def request(sender: Sender, given: tuple[Any, ...], timeout: float) -> Message:
+async def request(sender: Sender, given: tuple[Any, ...], timeout: float) -> Message | None:
     with _line_of(sender) as line:
         deadline = line.deadline(timeout)
-        return await line.answer(await _begin_request(line, sender, given, deadline), deadline)
+        # A traceback may keep the object, which would count against the sender's limit.
+        with contextlib.closing(await _ask(line, sender, given, deadline, sender._begin_request)) as pending:
+            return await line.next_reply(pending, deadline)
+
+
+async def stream(sender: Sender, given: tuple[Any, ...], timeout: float) -> AsyncGenerator[Message, None]:
+    with (
+        _line_of(sender) as line,
+        contextlib.closing(await _ask(line, sender, given, line.deadline(timeout), sender._begin_stream)) as pending,
+    ):
+        del given
+        while (part := await line.next_reply(pending, line.deadline(timeout))) is not None:
+            yield part
+            await _let_others_run()
+
+
+async def reply(message: Message, staged: _core._Staged, more: bool) -> bool:
+    await _let_others_run()
+    try:
+        return await run_attempt(message._begin_reply(staged, more))
+    finally:
+        staged.update_arrays()

@@ -367,13 +367,21 @@ class Client:
         return self._native.claim(ticket)
 
     def sender(
-        self, channel: str, min_receivers: int = 0, max_held: int | None = None, *, spin: float | None = 100e-6
+        self,
+        channel: str,
+        min_receivers: int = 0,
+        max_held: int | None = None,
+        *,
+        spin: float | None = 100e-6,
+        retries: int = 0,
     ) -> Sender:
         """Joins a channel to send. Sending waits until there are `min_receivers`.
 
         A receiver that has `max_held` of its messages queued or kept counts as full. `spin` is as for `receiver`.
+        If a member of a group ends with a request that it has taken and not begun to answer, the request goes to
+        another member, at most `retries` times.
         """
-        return _core.sender(self._native, channel, min_receivers, max_held, spin)
+        return _core.sender(self._native, channel, min_receivers, max_held, spin, retries)
 
     def receiver(
         self,
@@ -383,14 +391,16 @@ class Client:
         until_closed: bool = False,
         *,
         spin: float | None = 100e-6,
+        group: str | None = None,
     ) -> Receiver:
         """Joins a channel to receive.
 
         With `depth` of a sender's messages queued, "block" holds that sender back (by default at 8), and "latest" drops
         the oldest (at 1). With `until_closed` it raises Closed once its senders have gone and nothing is queued. A wait
         polls for up to `spin` seconds before it sleeps, as long as that turns out faster; with None it never sleeps.
+        The receivers of one `group` share the work: each message goes to the one of them that has the least.
         """
-        return _core.receiver(self._native, channel, policy, depth, bool(until_closed), spin)
+        return _core.receiver(self._native, channel, policy, depth, bool(until_closed), spin, group)
 
     def channels(self) -> builtins.list[dict[str, Any]]:
         """Each channel's `name`, `senders` and `receivers`, with their counts of messages."""

@@ -1,6 +1,6 @@
 # The public docstrings repeat those of the bindings, for editors and for the manual. A test keeps them equal.
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, final
 
 import torch as _torch
@@ -15,7 +15,6 @@ _Records = list[_Record]
 _Names = list[str]
 
 version: str
-most_requests: int
 
 @final
 class Tensor:
@@ -206,7 +205,7 @@ class Message:
         """How many messages its sender had sent before it. An answer has its request's."""
     @property
     def is_request(self) -> bool:
-        """Whether it came from request(), and so can be answered with reply()."""
+        """Whether it came from request() or stream(), and so can be answered with reply()."""
     def reply(
         self,
         value: Any,
@@ -217,10 +216,36 @@ class Message:
         memory: str | None = None,
         device: Any = None,
         stream: Any = None,
+        more: bool = False,
     ) -> bool:
-        """Answers a request, once. It never waits for the caller, and returns False if that has gone."""
+        """Gives a request its only or last reply, which never waits for the caller. With `more` it is a part of a
+        stream, and raises Timeout if that stays full. Returns False if the caller has gone.
+        """
+    def reply_async(
+        self,
+        value: Any,
+        meta: Mapping[str, str] | None = None,
+        timeout: float | None = 0,
+        *,
+        pool: str | None = None,
+        memory: str | None = None,
+        device: Any = None,
+        stream: Any = None,
+        more: bool = False,
+    ) -> Coroutine[Any, Any, bool]:
+        """`reply` for asyncio."""
+    def _begin_reply(self, staged: _Staged, more: bool, /) -> _Attempt[bool]: ...
+    def end(self) -> bool:
+        """Ends a stream without a further part. Returns False if the request is cancelled."""
+    def fail(self, text: object) -> bool:
+        """Has the caller raise Failed with this text, after the parts so far. Returns False if the request is
+        cancelled.
+        """
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller of a request wants no more of its answer: it has left its loop, timed out or ended."""
     def close(self) -> None:
-        """Drops the message. If it is a request that has no answer, its caller gets Unavailable."""
+        """Drops the message. If it is a request that has had no last reply, its caller gets Unavailable."""
     def __enter__(self) -> Message: ...
     def __exit__(self, *exception: object) -> None: ...
 
@@ -242,8 +267,8 @@ class Sender:
         device: Any = None,
         stream: Any = None,
     ) -> int:
-        """Gives the value to every receiver and returns how many it reached. After Timeout it has reached nobody. A
-        pool tensor is not copied but frozen; anything else is copied once.
+        """Gives the value to every receiver, or to one of each group, and returns how many it reached. After Timeout it
+        has reached nobody. A pool tensor is not copied but frozen; anything else is copied once.
         """
     def request(
         self,
@@ -256,7 +281,33 @@ class Sender:
         device: Any = None,
         stream: Any = None,
     ) -> Message:
-        """Sends the value and returns the first answer. Raises Unavailable as soon as none can come."""
+        """Sends the value and returns the first answer. Raises Failed, or Unavailable as soon as none can come."""
+    def stream(
+        self,
+        value: Any,
+        meta: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        *,
+        pool: str | None = None,
+        memory: str | None = None,
+        device: Any = None,
+        stream: Any = None,
+    ) -> AnswerStream:
+        """Sends the value as a request whose answer comes in parts. `timeout` is for sending, and then for each
+        part.
+        """
+    def stream_async(
+        self,
+        value: Any,
+        meta: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        *,
+        pool: str | None = None,
+        memory: str | None = None,
+        device: Any = None,
+        stream: Any = None,
+    ) -> AsyncGenerator[Message]:
+        """`stream` for `async for`. It sends the request when the loop begins."""
     def send_async(
         self,
         value: Any,
@@ -294,6 +345,19 @@ class Sender:
     def _begin_staging(self, given: tuple[Any, ...], /) -> _Attempt[_Staged]: ...
     def _begin_send(self, staged: _Staged, /) -> _Attempt[int]: ...
     def _begin_request(self, staged: _Staged, /) -> _Attempt[_PendingAnswer]: ...
+    def _begin_stream(self, staged: _Staged, /) -> _Attempt[_PendingParts]: ...
+    def _has_most_requests(self) -> bool: ...
+
+@final
+class AnswerStream:
+    """The parts of one answer, from Sender.stream(). Iterate over it to get each as a Message."""
+
+    def close(self) -> None:
+        """Cancels the request, as dropping the stream does."""
+    def __iter__(self) -> AnswerStream: ...
+    def __next__(self) -> Message: ...
+    def __enter__(self) -> AnswerStream: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Receiver:
@@ -309,6 +373,18 @@ class Receiver:
         """The next message, in order for each sender. Raises Timeout or Closed."""
     def try_recv(self, timeout: float | None = 0) -> Message | None:
         """Like `recv`, but returns None instead of raising Timeout."""
+    def recv_batch(
+        self, max_size: int = 32, max_wait: float | None = 0.005, timeout: float | None = None
+    ) -> list[Message]:
+        """A list of messages. It waits for one as `recv` does, and then for up to `max_wait` until it has
+        `max_size`.
+        """
+    def recv_batch_async(
+        self, max_size: int = 32, max_wait: float | None = 0.005, timeout: float | None = None
+    ) -> Coroutine[Any, Any, list[Message]]:
+        """`recv_batch` for asyncio. What a cancelled call had gathered comes with the next."""
+    def _begin_adding(self, batch: _Batch, /) -> _Attempt[bool]: ...
+    def _put_back(self, batch: _Batch, /) -> None: ...
     def _begin_recv(self) -> _Attempt[Message | None]: ...
     def recv_async(self, timeout: float | None = None) -> Coroutine[Any, Any, Message]:
         """`recv` for asyncio. A call that is cancelled has taken nothing."""
@@ -442,6 +518,15 @@ class _PendingAnswer:
     def begin_wait(self) -> _Attempt[Message | None]: ...
     def close(self) -> None: ...
 
+class _PendingParts:
+    def may_be_settled(self) -> bool: ...
+    def begin_wait(self) -> _Attempt[Message | None]: ...
+    def ended(self) -> bool: ...
+    def close(self) -> None: ...
+
+class _Batch:
+    def hand_over(self) -> list[Message]: ...
+
 class _WakeQueue:
     def open(self) -> int: ...
     def close(self) -> None: ...
@@ -454,9 +539,17 @@ class _Attempt(Generic[_Result]):
 
 def connect(socket: bytes, timeout: float | None, spin: float | None) -> Client: ...
 def watch(client: Client, prefix: str) -> Watch: ...
-def sender(client: Client, channel: str, min_receivers: int, max_held: int | None, spin: float | None) -> Sender: ...
+def sender(
+    client: Client, channel: str, min_receivers: int, max_held: int | None, spin: float | None, retries: int
+) -> Sender: ...
 def receiver(
-    client: Client, channel: str, policy: str, depth: int | None, until_closed: bool, spin: float | None
+    client: Client,
+    channel: str,
+    policy: str,
+    depth: int | None,
+    until_closed: bool,
+    spin: float | None,
+    group: str | None,
 ) -> Receiver: ...
 def parse_fourcc(name: str, /) -> int: ...
 def fourcc_name(fourcc: int, /) -> str: ...

@@ -49,6 +49,10 @@ class Changed(Error):
     """A name does not have `if_revision`, or a file or a tensor under a guard without a lock changed while read."""
 
 
+class Failed(Error):
+    """The receiver of a request has failed it. The message is that receiver's."""
+
+
 class Torn(Error):
     """A process died while writing the tensor, and it has not been rewritten since."""
 
@@ -65,4 +69,5 @@ BY_CODE: dict[str, type[Error]] = {
     "unsupported": Unsupported,
     "system": Error,
     "changed": Changed,
+    "failed": Failed,
 }

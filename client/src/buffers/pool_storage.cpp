@@ -1,5 +1,6 @@
 #include "buffers/pool_storage.hpp"
 
+#include "base/scheduler.hpp"
 #include "channel/borrower.hpp"
 #include "devices/streams.hpp"
 #include "session/session.hpp"
@@ -76,11 +77,27 @@ void PoolStorage::reclaim(Nanos timeout) {
   if (child_needs() == ChildNeeds::buffer) {
     fail(Code::timeout, "the buffer may still be held by a forked child that the daemon does not know of; use clone()");
   }
+  timeout = await_members(timeout);
   if (!frozen_alone_ || !try_reclaim_alone(timeout)) {
     session_->ask<wire::Done>(wire::Reclaim{hold(), timeout});
   }
   frozen_alone_ = false;
   access_ = Access::write;
+}
+
+// Such a message may have no loan at the moment, so the daemon does not know that it is needed.
+Nanos PoolStorage::await_members(Nanos timeout) {
+  Lock lock = session_->lock();
+  if (loans(lock).kept == 0) return timeout;
+  const Nanos deadline = later_by(monotonic_now(), timeout);
+  for (Nanos pause = 20 * kMicrosecond; true; pause = std::min(2 * pause, kMillisecond)) {
+    session_->channels().end_taken(lock);
+    const Nanos left = deadline == kNever ? kNever : time_until(deadline, monotonic_now());
+    if (loans(lock).kept == 0) return left;
+    if (left == 0) fail(Code::timeout, "timed out: the tensor is in a message that a group has yet to take or answer");
+    const Unlocked unlocked(lock);
+    nap(std::min(pause, left));
+  }
 }
 
 // Without the daemon, if the buffer was this process's alone when it was sent and its loans come back soon.

@@ -22,6 +22,7 @@ class PoolStorage final : public Storage {
   struct Loans {
     Borrowed borrowed;
     std::uint32_t out = 0;
+    std::uint32_t kept = 0;  // By senders, which may have to give it to another member of a group.
 
     bool unused = false;  // The session has heard that its last handle is gone.
     bool cached = false;  // In the ledger, while it waits for its loans.
@@ -105,6 +106,8 @@ class PoolStorage final : public Storage {
   [[gnu::noinline]] void wait_for_fence();
   void obtain_hold();
   bool is_on_loan();
+  // Returns the time that is left.
+  Nanos await_members(Nanos timeout);
   bool try_reclaim_alone(Nanos timeout);
 
   std::shared_ptr<Session> session_;

@@ -50,7 +50,7 @@ Borrower::Arrival Borrower::take(Locked lock, Envelope& envelope) {
 }
 
 Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
-  if (!envelope.has(Envelope::kDeclined)) {
+  if (envelope.has_loan()) {
     const std::uint32_t loan = envelope.loan();
     prefetch_for_writing(&lane_.loans[loan]);
     // A message often answers the last one, whose buffer the next allocation will then look for.
@@ -70,7 +70,7 @@ Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
 
 bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> parts) {
   // Keeping messages must not fill the table of loans.
-  if (kept_ + lane_.depth >= lane_.loans.size()) trade_loans_for_holds(lock);
+  if (kept_ >= lane_.most_kept + unread_parts_) trade_loans_for_holds(lock);
   std::array<Known*, shared::kMaxLoanParts> known;
   for (std::size_t index = 0; index < parts.size();) {
     const auto [buffer, length] = envelope.part(index);
@@ -195,7 +195,7 @@ void Borrower::adopt_holds(Locked lock, std::span<const wire::Grant> grants) noe
 }
 
 void Borrower::discard(Locked lock, const Envelope& envelope) noexcept {
-  if (!envelope.has(Envelope::kDeclined)) give_back(lock, envelope.loan());
+  if (envelope.has_loan()) give_back(lock, envelope.loan());
 }
 
 void Borrower::relay(Locked lock, const PoolStorage& storage) noexcept {

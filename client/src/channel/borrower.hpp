@@ -44,6 +44,10 @@ class Borrower {
   // The same for an indirect bundle, whose value has holds and no need of the loan.
   [[nodiscard, gnu::noinline]] bool open_indirect(Lock& lock, const Envelope& envelope, Value& value);
   void discard(Locked lock, const Envelope& envelope) noexcept;
+  // Parts of answers that are taken and wait to be opened have loans of their own.
+  void count_unread_parts(Locked /*lock*/, int change) { unread_parts_ += change; }
+  // Tells the lender that it may have more room. `was` is the word of a loan that has changed, if one has.
+  void announce(Locked lock, shared::LoanWord was) noexcept;
 
   // For the session, about a borrowed storage without handles: when it is still lent on, and when it is done with.
   void relay(Locked lock, const PoolStorage& storage) noexcept;
@@ -85,7 +89,6 @@ class Borrower {
   [[gnu::noinline]] bool inspect(Lock& lock, std::uint64_t buffer);
   [[gnu::noinline]] void relay_if_unused(Locked lock, std::uint32_t loan) noexcept;
   void give_back(Locked lock, std::uint32_t loan) noexcept;
-  void announce(Locked lock, shared::LoanWord was) noexcept;
 
   ChannelLink& link_;
   const shared::Lane lane_;
@@ -95,6 +98,7 @@ class Borrower {
   std::uint64_t let_go_ = 0;
   std::vector<Kept> loans_;
   std::size_t kept_ = 0;
+  std::size_t unread_parts_ = 0;  // Among those.
   std::unordered_map<std::uint64_t, Known> known_;
   std::array<Known*, 64> recent_{};
 };

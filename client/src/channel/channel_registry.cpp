@@ -1,7 +1,10 @@
 #include "channel/channel_registry.hpp"
 
+#include <algorithm>
+
 #include "base/at_exit.hpp"
 #include "channel/channel_link.hpp"
+#include "channel/end.hpp"
 #include "session/session.hpp"
 #include "threads/fork_exclusion.hpp"
 
@@ -10,6 +13,16 @@ namespace tensord::detail {
 void ChannelRegistry::add_end(Locked /*lock*/, std::weak_ptr<End> end) {
   std::erase_if(ends_, [](const std::weak_ptr<End>& any) { return any.expired(); });
   ends_.push_back(std::move(end));
+}
+
+bool ChannelRegistry::end_taken(Lock& lock) const {
+  if (std::ranges::all_of(links_, [](const auto& link) { return link->group().empty(); })) return false;
+  const std::vector<std::weak_ptr<End>> ends = ends_;
+  const Unlocked unlocked(lock);
+  for (const std::weak_ptr<End>& weak : ends) {
+    if (const auto end = weak.lock()) end->end_taken();
+  }
+  return true;
 }
 
 bool ChannelRegistry::sweep(Locked lock) noexcept {

@@ -18,6 +18,10 @@ class ChannelRegistry {
   // For closing them, which needs the lock to be free.
   [[nodiscard]] std::vector<std::weak_ptr<End>> take_ends(Locked /*lock*/) { return std::exchange(ends_, {}); }
 
+  // Has each sender let go of the messages that it has kept for a group, and that have been taken. False if there
+  // is no group.
+  bool end_taken(Lock& lock) const;
+
   void add_link(Locked /*lock*/, std::shared_ptr<ChannelLink> link) { links_.push_back(std::move(link)); }
   [[nodiscard]] const std::vector<std::shared_ptr<ChannelLink>>& links(Locked /*lock*/) const { return links_; }
   // Takes back the loans that have been returned. False if there is no link to look at.

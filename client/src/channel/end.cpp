@@ -14,20 +14,29 @@ namespace {
 // Whether trying again later may work.
 bool is_passing(Code code) { return code == Code::unavailable || code == Code::out_of_memory; }
 
+wire::Join with_features(const Session& session, wire::Join join) {
+  join.streams = session.has_feature(wire::kGroups);
+  if (!join.streams && !join.group.empty())
+    fail(Code::unsupported, "the daemon at ", quote(session.socket()), " is too old to have groups; upgrade it");
+  return join;
+}
+
 }  // namespace
 
 End::End(ClientState& client, wire::Join join, Seconds spin)
     : client_(client.shared_from_this()),
       session_(client.session().shared_from_this()),
-      join_(std::move(join)),
+      join_(with_features(*session_, std::move(join))),
       links_(*session_, join_) {
   wire::check_name(join_.channel);
+  if (!join_.group.empty()) wire::check_name(join_.group);
   const Nanos spin_limit = from_seconds(spin.count());
   id_ = session_->ask<wire::Joined>(join_).end;
   AtExit undo([this] { close(); });
   Response response = session_->call(wire::OpenLink{id_});
   response.as<wire::LinkOpened>();
-  if (response.descriptors.size() != 1) fail_without_descriptors();
+  if (response.descriptors.size() != (join_.group.empty() ? 1U : 2U)) fail_without_descriptors();
+  if (!join_.group.empty()) load_memory_ = map_load(response.descriptors.back());
   waiters_ = std::make_unique<Waiters>(spin_limit, std::move(response.descriptors.front()));
   enter();
   undo.dismiss();
@@ -36,6 +45,7 @@ End::End(ClientState& client, wire::Join join, Seconds spin)
 void End::close() noexcept {
   if (left_behind()) return;
   Lock lock = session_->lock();
+  if (!closed_) before_closing(lock);
   if (closed_.exchange(true)) return;
   for (const Taken& taken : std::exchange(unopened_(lock), {})) taken.link->borrower.discard(lock, taken.envelope);
   for (const auto& link : links_(lock)) links_.close(lock, sleeper(), *link);
@@ -47,18 +57,17 @@ void End::close() noexcept {
     if (heard) link.lender.forget_all(lock);
     drop(lock, link);
   }
+  after_closing(lock);
   session_->channels().sweep(lock);
 }
 
-// Returns whether the daemon has heard. If not, the lifeline takes the request to whichever daemon reads next. Waiting
-// for the reply lets the caller know that the other side sees the change, but is not worth much time.
+// Returns whether the daemon has heard. If not, the lifeline takes the request to whichever daemon reads next.
 bool End::leave(Lock& lock, const wire::Leave& request) noexcept {
-  constexpr Nanos kWaitForReply = 200 * kMillisecond;
   const Unlocked unlocked(lock);
   try {
     const Uninterrupted whole;
-    const TimeLimit briefly(0, kWaitForReply);
-    if (!session_->lost() && !session_->connection().is_silent_for(kWaitForReply / 2)) {
+    const TimeLimit briefly(0, kWaitToLeave);
+    if (!session_->lost() && !session_->connection().is_silent_for(kWaitToLeave / 2)) {
       session_->ask<wire::Done>(request);
       return true;
     }

@@ -28,8 +28,20 @@ struct ChannelAccess {
     pending.state_ = std::move(request);
     return pending;
   }
-  // False if try_wait() would find nothing. It never waits for the daemon's news.
+  static AnswerStream stream(std::shared_ptr<Request> request) {
+    AnswerStream stream;
+    stream.state_ = std::move(request);
+    return stream;
+  }
+  // False if try_wait() or try_next() would find nothing. It never waits for the daemon's news.
   static bool may_be_settled(const PendingAnswer& pending) noexcept;
+  static bool may_be_settled(const AnswerStream& stream) noexcept;
+  static bool has_most_requests(const Sender& sender);
+  // recv_batch(), for a caller that keeps what has come if it is interrupted. `batch` may have messages already.
+  static void fill_batch(const Receiver& receiver, std::vector<Message>& batch, std::size_t max_size, Seconds max_wait,
+                         Seconds timeout);
+  // try_recv() for a further message of a batch.
+  static Message add_to_batch(const Receiver& receiver, Nanos timeout = 0);
   static Value& value_of(Message& message) { return message.value_; }
   static void mark_present(Message& message, std::uint64_t sequence) {
     message.sequence_ = sequence;
@@ -47,6 +59,8 @@ class End {
   End& operator=(const End&) = delete;
 
   void close() noexcept;
+  // Lets go of the messages that it has kept for a group, and that have been taken. Call it without the lock.
+  virtual void end_taken() noexcept {}
   // Throws in the child of a fork.
   [[nodiscard]] Session& session() const {
     if (left_behind()) fail_left_behind();
@@ -56,7 +70,14 @@ class End {
   [[nodiscard]] bool left_behind() const { return fork_depth.load(std::memory_order_relaxed) != fork_depth_; }
 
  protected:
+  // Waiting for the daemon's reply lets the caller know that the other side sees the change, but is not worth much
+  // time.
+  static constexpr Nanos kWaitToLeave = 200 * kMillisecond;
+
+  // A kind of end that overrides these two closes in its own destructor.
   ~End() { close(); }
+  virtual void before_closing(Lock& /*lock*/) noexcept {}
+  virtual void after_closing(Lock& /*lock*/) noexcept {}
 
   // For the length of a call. Its requests to the daemon keep its timeout, and stop when the end is closed.
   class Call {
@@ -87,6 +108,13 @@ class End {
     require_open();
     return lock;
   }
+  void catch_up(Lock& lock) {
+    if (closed_ || has_news(lock) || session_->lost()) refresh(lock);
+    while (session_->channels().has_departed(lock)) {
+      session_->channels().free_departed(lock);
+      refresh(lock);
+    }
+  }
   [[nodiscard]] bool has_news(Locked lock) const { return !links_.has_seen(lock, links_.news()); }
   [[nodiscard]] Sleeper& sleeper() const { return waiters_->sleeper(); }
 
@@ -110,18 +138,12 @@ class End {
   EndLinks links_;
   // Null only until the constructor has the daemon's socket, and there is no link until then.
   std::unique_ptr<Waiters> waiters_;
+  MappedFile load_memory_;  // Empty unless it is a member of a group.
   std::atomic<bool> closed_ = false;
   // Taken messages that an interruption kept from being opened.
   Guarded<std::vector<Taken>, Locked> unopened_;
 
  private:
-  void catch_up(Lock& lock) {
-    if (closed_ || has_news(lock) || session_->lost()) refresh(lock);
-    while (session_->channels().has_departed(lock)) {
-      session_->channels().free_departed(lock);
-      refresh(lock);
-    }
-  }
   [[gnu::noinline]] void refresh(Lock& lock);
   bool wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons, const std::function<bool()>& attempt);
   void lead(Lock& lock, Nanos deadline, std::uint32_t reasons);

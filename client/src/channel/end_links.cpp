@@ -29,11 +29,15 @@ std::shared_ptr<ChannelLink> EndLinks::open(std::uint64_t end, const wire::LinkR
   Response response = session_.call(wire::OpenLink{end, record.link});
   if (response.failed_with(Code::not_found)) return nullptr;
   response.as<wire::LinkOpened>();
-  if (response.descriptors.size() != 2) fail_without_descriptors();
+  const std::size_t count = response.descriptors.size();
+  if (count < 2 || count != response.reply.attachments.size()) fail_without_descriptors();
+  // A member that has no load any more has left, and must not be taken for a receiver outside its group.
+  if (!record.group.empty() && count == 2) return nullptr;
   MappedFile memory(response.descriptors[0].get(), 0, shared::Link::bytes(ChannelLink::terms_of(record)),
                     MappedFile::Access::write);
   return std::make_shared<ChannelLink>(session_, record, receiver_ ? shared::Side::receiver : shared::Side::sender,
-                                       std::move(memory), std::move(response.descriptors[1]));
+                                       std::move(memory), std::move(response.descriptors[1]),
+                                       count > 2 ? map_load(response.descriptors[2]) : MappedFile());
 }
 
 bool EndLinks::apply(Locked lock, Sleeper& sleeper, Listing listing) {
@@ -59,6 +63,9 @@ bool EndLinks::apply(Locked lock, Sleeper& sleeper, Listing listing) {
     const bool spent = !link->borrower.has_queued(lock) || (!listed && latest_);
     if (spent && link->unanswered(lock).empty()) drop(lock, sleeper, *link, false);
   }
+  // A new daemon counts from 0 again.
+  missed_ += listing.listed.lost - (listing.listed.lost >= lost_ ? lost_ : 0);
+  lost_ = listing.listed.lost;
   ever_linked_ = listing.listed.ever_linked;
   news_seen_ = listing.news;
   return true;

@@ -30,6 +30,8 @@ class EndLinks {
   [[nodiscard]] bool is_behind(Locked /*lock*/, std::uint64_t news) const {
     return news_seen_ == kNeverListed || news > news_seen_;
   }
+  // It rises whenever the daemon's list has been applied.
+  [[nodiscard]] std::uint64_t listings(Locked /*lock*/) const { return listings_; }
   // `news` is what news() was before.
   Listing fetch(Lock& lock, std::uint64_t end, std::uint64_t news);
   // Returns false if another call's listing has come first, in which case nobody knows which is the later.
@@ -62,6 +64,7 @@ class EndLinks {
   std::uint64_t listings_ = 0;
   bool ever_linked_ = false;
   std::uint64_t missed_ = 0;  // Apart from what the present links count.
+  std::uint64_t lost_ = 0;    // The daemon's last count of what the group has lost.
 };
 
 }  // namespace tensord::detail

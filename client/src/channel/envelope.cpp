@@ -79,6 +79,20 @@ void Envelope::pack(const wire::Content& content, std::span<const StorageRef> pa
               parts.size() << 32;
 }
 
+void Envelope::pack_without_value(std::string_view text) {
+  assert(text.size() <= kMostText);
+  const std::size_t words = words_for(text.size());
+  words_[1] = head(text.empty() ? 2 : 3 + words, kDeclined);
+  words_[2] = text.size();
+  std::fill_n(words_.data() + 3, words, 0);
+  text.copy(reinterpret_cast<char*>(words_.data() + 3), text.size());
+}
+
+std::string_view Envelope::text() const {
+  if (used() <= 3) return {};
+  return {reinterpret_cast<const char*>(words_.data() + 3), std::min<std::size_t>(words_[2], 8 * (used() - 3))};
+}
+
 bool Envelope::well_formed() const {
   if (used() > words_.size()) return false;
   if (has(kDeclined)) return true;

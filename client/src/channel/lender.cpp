@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/sizes.hpp"
 #include "channel/channel_link.hpp"
 #include "channel/sleeper.hpp"
 #include "session/session.hpp"
@@ -29,12 +30,32 @@ bool Lender::ring_has_room(Locked /*lock*/) {
   return room;
 }
 
-bool Lender::can_lend_now(Locked lock, const OutgoingMessage& message) {
+bool Lender::can_lend_now(Locked lock, const Lendable& message) {
   const std::uint64_t let_go = lane_.header->let_go.load();
   sweep(lock);
   const bool room = can_lend(message);
   let_go_seen_ = room ? std::nullopt : std::optional(let_go);
   return room;
+}
+
+// An answer may have only as many parts unread as there are loans left for parts. So the answers of slow callers stop
+// growing before they have taken all, however many they are.
+bool Lender::has_room_for_part(Locked lock, const Lendable& message, const shared::RequestWord& word,
+                               std::uint64_t parts) {
+  const std::uint64_t let_go = lane_.header->let_go.load();
+  const std::uint64_t passed = lane_.header->passed.load();
+  const std::uint64_t said = word.load();
+  passed_ = std::clamp(passed, passed_, position_);
+  sweep(lock);
+  // One loan is set aside for each stream, so that slow ones cannot hold back one that has read everything.
+  const std::uint64_t loans_left = excess(shared::kLoansForParts - shared::kMaxRequests, out_.size());
+  const bool room = position_ - passed_ < shared::kEntriesForParts &&
+                    excess(parts, said / 2) < std::clamp<std::uint64_t>(loans_left, 1, shared::kMaxUnreadParts) &&
+                    can_lend(message);
+  if (room || (said & shared::kCancelled) != 0) return true;
+  passed_seen_ = passed;
+  let_go_seen_ = let_go;
+  return false;
 }
 
 void Lender::watch_for_room(Locked lock, Sleeper& sleeper) {
@@ -45,7 +66,7 @@ void Lender::watch_for_room(Locked lock, Sleeper& sleeper) {
   if (let_go_seen_ != lane_.header->let_go.load()) let_go_seen_.reset();
 }
 
-bool Lender::within_allowances(const OutgoingMessage& message) const {
+bool Lender::within_allowances(const Lendable& message) const {
   std::array<std::uint64_t, shared::kMaxPools> bytes = bytes_out_;
   return std::all_of(message.parts().begin(), message.parts().end(), [&](const StorageRef& part) {
     const PoolStorage& storage = pool_storage_in(*part);
@@ -53,7 +74,7 @@ bool Lender::within_allowances(const OutgoingMessage& message) const {
   });
 }
 
-bool Lender::make_room(Locked lock, const OutgoingMessage& message) {
+bool Lender::make_room(Locked lock, const Lendable& message) {
   if (!lane_.latest) return has_room(lock, message);
   while (position_ - passed_ >= lane_.depth) drop_oldest(lock);
   if (can_lend(message)) return true;
@@ -79,7 +100,7 @@ void Lender::drop_oldest(Locked lock) {
   out_.erase(out);
 }
 
-void Lender::lend(Locked lock, const OutgoingMessage& message) {
+void Lender::lend(Locked lock, const Lendable& message, std::uint64_t tag) {
   if (free_loans_.empty()) {
     free_loans_.push_back(parts_.size());
     parts_.emplace_back();
@@ -98,14 +119,14 @@ void Lender::lend(Locked lock, const OutgoingMessage& message) {
     parts.push_back(storage);
   }
   loan.lend(position_ + 1, parts.size());
-  publish(lock, message.envelope, index);
+  publish(lock, message.envelope, index, tag);
   link_.session().channels().set_newest_loan(lock, &loan);
   out_.push_back({position_, message.envelope.sequence(), index, message.envelope.has(Envelope::kRequest)});
 }
 
-void Lender::publish(Locked /*lock*/, const Envelope& envelope, std::uint32_t loan) {
+void Lender::publish(Locked /*lock*/, const Envelope& envelope, std::uint32_t loan, std::uint64_t tag) {
   shared::Entry& entry = lane_.entry(++position_);
-  envelope.write_to(entry, loan);
+  envelope.write_to(entry, loan, tag);
   entry.position.store(position_, std::memory_order_release);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -21,22 +22,31 @@ class Lender {
 
   // What the daemon says of the borrower.
   void set_rights(Locked lock, const wire::LinkRecord& record);
-  [[nodiscard]] bool may_read(Locked /*lock*/, const OutgoingMessage& message) const {
+  [[nodiscard]] bool may_read(Locked /*lock*/, const Lendable& message) const {
     return (message.pools() & ~readable_) == 0;
   }
-  [[nodiscard]] bool may_block(Locked /*lock*/, const OutgoingMessage& message) const {
+  [[nodiscard]] bool may_block(Locked /*lock*/, const Lendable& message) const {
     return !lane_.latest && (message.pools() & ~blocking_) == 0;
   }
 
   [[nodiscard]] bool ring_has_room(Locked lock);
-  [[nodiscard]] bool has_room(Locked lock, const OutgoingMessage& message) {
+  [[nodiscard]] bool has_room(Locked lock, const Lendable& message) {
     return ring_has_room(lock) && (can_lend(message) || can_lend_now(lock, message));
   }
+  // For a further part of an answer, after `parts` others. Also true once the request is cancelled.
+  [[nodiscard]] bool has_room_for_part(Locked lock, const Lendable& message, const shared::RequestWord& word,
+                                       std::uint64_t parts);
   // In a `latest` lane, drops queued messages until there is room, if that can make any.
-  [[nodiscard]] bool make_room(Locked lock, const OutgoingMessage& message);
+  [[nodiscard]] bool make_room(Locked lock, const Lendable& message);
   // Both need room. The borrower has yet to be woken.
-  void lend(Locked lock, const OutgoingMessage& message);
-  void publish(Locked lock, const Envelope& envelope, std::uint32_t loan);
+  void lend(Locked lock, const Lendable& message, std::uint64_t tag = 0);
+  void publish(Locked lock, const Envelope& envelope, std::uint32_t loan, std::uint64_t tag = 0);
+  // Of the last message that it has published, and of the last that the borrower has taken.
+  [[nodiscard]] std::uint64_t position(Locked /*lock*/) const { return position_; }
+  [[nodiscard]] std::uint64_t passed(Locked /*lock*/) {
+    return passed_ = std::clamp(lane_.header->passed.load(), passed_, position_);
+  }
+  void count_held_back(Locked /*lock*/, std::uint64_t messages) const { lane_.header->held_back.store(messages); }
   // The borrower misses a message.
   void count_drop(Locked /*lock*/) { lane_.header->dropped.store(++dropped_, std::memory_order_relaxed); }
   void count_offer(Locked /*lock*/, std::uint64_t sent) const {
@@ -65,12 +75,12 @@ class Lender {
     bool relayed = false;
   };
 
-  [[nodiscard]] bool can_lend(const OutgoingMessage& message) const {
+  [[nodiscard]] bool can_lend(const Lendable& message) const {
     return out_.size() < lane_.loans.size() && (max_held_ == 0 || out_.size() - relayed_ < max_held_) &&
            (allowances_.empty() || within_allowances(message));
   }
-  [[gnu::noinline]] bool can_lend_now(Locked lock, const OutgoingMessage& message);
-  [[nodiscard, gnu::noinline]] bool within_allowances(const OutgoingMessage& message) const;
+  [[gnu::noinline]] bool can_lend_now(Locked lock, const Lendable& message);
+  [[nodiscard, gnu::noinline]] bool within_allowances(const Lendable& message) const;
   void drop_oldest(Locked lock);
   void sweep_up_to(Locked lock, std::uint64_t position);
   void take_back(Locked lock, const Out& out);

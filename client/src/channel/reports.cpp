@@ -15,4 +15,12 @@ std::vector<ChannelInfo> Client::channels() const {
   return channels;
 }
 
+std::map<std::uint64_t, std::string> Client::groups() const {
+  std::map<std::uint64_t, std::string> groups;
+  for (wire::EndRecord& end : detail::ClientState::of(*this).session().ask<wire::Channels>(wire::ListChannels{}).ends) {
+    if (!end.group.empty()) groups[end.end] = std::move(end.group);
+  }
+  return groups;
+}
+
 }  // namespace tensord

@@ -177,6 +177,10 @@ StorageRef Session::allocate(std::uint32_t pool, std::uint64_t length, Nanos tim
     release_finished();
     if (PoolStorage* cached = reuse(pool, length)) return StorageRef::adopt(cached);
   }
+  if (Lock held = lock(); channels_.end_taken(held)) {
+    held.unlock();
+    if (PoolStorage* cached = reuse(pool, length)) return StorageRef::adopt(cached);
+  }
   if (length >= kMiB) const Garbage in_the_way = cache_.make_way_for(lock(), pool, length);
   const std::uint32_t spares = forecast_(lock()).spares_for(length);
   Response response = call(wire::Allocate{pool, length, timeout, spares});

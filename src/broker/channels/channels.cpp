@@ -19,6 +19,12 @@ void require_valid(const wire::Join& join) {
   if (!join.receiver && join.max_held > shared::kMaxHeld) {
     fail(Code::invalid_argument, "max_held can be at most ", shared::kMaxHeld, ", not ", join.max_held);
   }
+  if (join.group.empty()) return;
+  wire::check_name(join.group);
+  if (!join.receiver || !join.streams) fail(Code::invalid_argument, "only a receiver with streams can be in a group");
+  if (join.latest) {
+    fail(Code::invalid_argument, "a member of a group must not drop its share of the work; use the policy block");
+  }
 }
 
 }  // namespace
@@ -30,35 +36,33 @@ Outcome Channels::serve(Call& call, const wire::Join& join) {
   if (values_under(channels.ends_by_client, call.client).size() >= kMaxEndsOfClient) {
     fail(Code::out_of_memory, "a client can have at most ", kMaxEndsOfClient, " senders and receivers; close some");
   }
-  limit_evictor_.make_room(call, {.stored_bytes = sizeof(End) + join.channel.size()});
+  limit_evictor_.make_room(call, {.stored_bytes = sizeof(End) + join.channel.size() + join.group.size()});
 
   const End end{.client = call.client,
                 .channel = join.channel,
                 .side = join.receiver ? Side::receiver : Side::sender,
-                .terms = join.receiver ? shared::LinkTerms{join.latest, join.depth}
-                                       : shared::LinkTerms{.max_held = join.max_held},
-                .since = context_.now()};
-  std::vector<EndId> partners = values_under(channels.ends_by_channel, join.channel);
-  std::erase_if(partners, [&](EndId partner) { return !may_link(end, channels.ends.at(partner)); });
+                .terms = join.receiver ? shared::LinkTerms{join.latest, join.depth, 0, join.streams}
+                                       : shared::LinkTerms{.max_held = join.max_held, .streams = join.streams},
+                .since = context_.now(),
+                .group = join.group};
+  const std::vector<EndId> partners = partners_.of(end);
   require_descriptors(call, end, partners);
 
   const EndId id = context_.next_id();
   context_.commit(EndAdded{id, end});
   for (const EndId partner : partners) {
-    const auto [from, to] = join.receiver ? std::pair(partner, id) : std::pair(id, partner);
-    const End& sender = channels.ends.at(from);
-    const End& receiver = channels.ends.at(to);
-    const shared::LinkTerms terms{receiver.terms.latest, receiver.terms.depth, sender.terms.max_held};
-    context_.commit(LinkAdded{context_.next_id(), {{from, sender.client}, {to, receiver.client}, terms}});
+    join.receiver ? link(partner, id) : link(id, partner);
     context_.tell(partner);
   }
   return wire::Joined{id};
 }
 
-bool Channels::may_link(const End& one, const End& other) const {
-  if (one.side == other.side) return false;
-  const auto [sender, receiver] = one.side == Side::sender ? std::pair(&one, &other) : std::pair(&other, &one);
-  return access_.may_send_to(context_.peer_of(sender->client), context_.peer_of(receiver->client));
+void Channels::link(EndId from, EndId to) {
+  const End& sender = context_.channels().ends.at(from);
+  const End& receiver = context_.channels().ends.at(to);
+  const shared::LinkTerms terms{receiver.terms.latest, receiver.terms.depth, sender.terms.max_held,
+                                sender.terms.streams && receiver.terms.streams};
+  context_.commit(LinkAdded{context_.next_id(), {{from, sender.client}, {to, receiver.client}, terms}});
 }
 
 // A link counts against the user of its receiver.
@@ -68,8 +72,8 @@ void Channels::require_descriptors(const Call& call, const End& end, const std::
   };
   const std::size_t own_links = end.side == Side::receiver ? partners.size() : std::ranges::count_if(partners, is_own);
   const Peer& peer = context_.peer_of(call.client);
-  const std::uint64_t own = ChannelState::descriptors_for(1, own_links);
-  const std::uint64_t in_all = ChannelState::descriptors_for(1, partners.size());
+  const std::uint64_t own = ChannelState::descriptors_for(end) + ChannelState::kDescriptorsOfLink * own_links;
+  const std::uint64_t in_all = ChannelState::descriptors_for(end) + ChannelState::kDescriptorsOfLink * partners.size();
   descriptor_room_.make(peer, own, in_all);
   if (const std::uint64_t limit = *limits_.limits_of(peer).descriptors;
       limits_.descriptors_of(call.uid) + own > limit) {
@@ -93,12 +97,14 @@ Outcome Channels::serve(Call& call, const wire::Leave& leave) {
 
 Outcome Channels::serve(Call& call, const wire::ListLinks& list) {
   const End& end = end_of(call, list.end);
-  wire::Links links{.ever_linked = end.ever_linked};
+  wire::Links links{.ever_linked = end.ever_linked, .lost = counts_.lost_by(list.end)};
   for (const LinkId id : values_under(context_.channels().links_by_end, list.end)) {
     const Link& link = context_.channels().links.at(id);
     wire::LinkRecord& record = links.links.emplace_back(
         wire::LinkRecord{id, link.closed(), link.terms.latest, link.terms.depth, link.terms.max_held});
+    record.streams = link.terms.streams;
     if (link.closed()) continue;
+    if (end.side == Side::sender && record.streams) record.group = context_.channels().ends.at(link.receiver.end).group;
     const Peer& borrower = context_.peer_of(link.party(other(end.side)).client);
     for (PoolId pool = 0; pool < context_.pool_count(); ++pool) {
       record.readable |= std::uint64_t{access_.may(borrower, Right::read, pool)} << pool;
@@ -141,11 +147,41 @@ const End& Channels::end_of(const Call& call, EndId end) const {
 
 void Channels::remove_end(ClientId client, EndId end) {
   const End* found = find_end(client, end);
-  if (found == nullptr) return;
-  for (const LinkId link : values_under(context_.channels().links_by_end, end)) leave_link(link, found->side);
-  context_.commit(EndRemoved{end});
-  counts_.forget(end);
-  leftovers_.forget(end);
+  if (found != nullptr) found->group.empty() ? leave_channel(end) : remove_member(end);
+}
+
+void Channels::leave_channel(EndId id) {
+  const Side side = context_.channels().ends.at(id).side;
+  for (const LinkId link : values_under(context_.channels().links_by_end, id)) leave_link(link, side);
+  context_.commit(EndRemoved{id});
+  counts_.forget(id);
+  leftovers_.forget(id);
+}
+
+// A sender that knows groups gives what was queued to another member itself. What the others had queued is lost.
+void Channels::remove_member(EndId id) {
+  const ChannelState& channels = context_.channels();
+  const End member = channels.ends.at(id);
+  std::uint64_t lost = 0;
+  std::vector<EndId> stranded;
+  for (const LinkId link_id : values_under(channels.links_by_end, id)) {
+    const Link& old = channels.links.at(link_id);
+    if (!old.closed() && old.terms.streams) continue;
+    if (!old.closed()) stranded.push_back(old.sender.end);
+    lost += memory_.queued_in(shared::lane_id(link_id, Side::sender));
+  }
+  leave_channel(id);
+
+  for (const EndId sender : stranded) {
+    const EndId next = partners_.member_for(channels.ends.at(sender), member.group);
+    if (next == 0) continue;
+    link(sender, next);
+    context_.tell(next);
+  }
+  if (const EndId survivor = lost != 0 ? partners_.any_member(member.channel, member.group) : 0; survivor != 0) {
+    counts_.count_lost(survivor, lost);
+    context_.tell(survivor);
+  }
 }
 
 // Both lenders forget their loans when they hear of this, so each loan that may still be used is taken over first.
@@ -158,6 +194,8 @@ void Channels::leave_link(LinkId id, Side side) {
   if (!link.closed()) {
     loans_.take_over_in(outgoing, shared::kMaxPosition);
     loans_.take_over_in(incoming, passed);
+    if (lane && side == Side::sender && !context_.channels().ends.at(link.receiver.end).group.empty())
+      counts_.count_lost(link.receiver.end, memory_.lane(outgoing)->header->held_back.load());
   }
   // The link closes first. Ending a takeover can end a lent hold, which would take the loans of an open link over
   // again.

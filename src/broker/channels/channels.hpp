@@ -2,13 +2,14 @@
 
 #include "broker/channels/allowances.hpp"
 #include "broker/channels/leftovers.hpp"
+#include "broker/channels/partners.hpp"
 #include "broker/objects/limit_evictor.hpp"
 #include "broker/policy/limits.hpp"
 #include "broker/reclaim/descriptor_room.hpp"
 
 namespace tensord::broker {
 
-// The ends of channels, and the links between them. Each sender is linked to each receiver that it may send to, and the
+// The ends of channels, and the links between them. Each sender is linked to its partners, and the
 // daemon is then not on the path of any message. When an end leaves a link, no message that may still be read loses its
 // buffers.
 class Channels {
@@ -25,7 +26,8 @@ class Channels {
         leftovers_(leftovers),
         allowances_(allowances),
         limit_evictor_(limit_evictor),
-        descriptor_room_(descriptor_room) {}
+        descriptor_room_(descriptor_room),
+        partners_(context, access) {}
 
   Outcome serve(Call& call, const wire::Join& join);
   Outcome serve(Call& call, const wire::Leave& leave);
@@ -42,11 +44,13 @@ class Channels {
   void remove_client(ClientId client);
 
  private:
-  [[nodiscard]] bool may_link(const End& one, const End& other) const;
+  void link(EndId from, EndId to);
   void require_descriptors(const Call& call, const End& end, const std::vector<EndId>& partners);
   [[nodiscard]] const End* find_end(ClientId client, EndId end) const;
   const End& end_of(const Call& call, EndId end) const;
   void leave_link(LinkId id, Side side);
+  void remove_member(EndId id);
+  void leave_channel(EndId id);
 
   Context& context_;
   const Access& access_;
@@ -58,6 +62,7 @@ class Channels {
   Allowances& allowances_;
   LimitEvictor& limit_evictor_;
   DescriptorRoom& descriptor_room_;
+  const Partners partners_;
 };
 
 }  // namespace tensord::broker

@@ -36,6 +36,16 @@ class LinkMemory {
     }
   }
 
+  // How many messages the borrower has yet to take.
+  [[nodiscard]] std::uint64_t queued_in(LaneId id) const {
+    std::uint64_t queued = 0;
+    for_each_loan(id, [&](std::uint32_t /*index*/, const shared::LoanCopy& loan) {
+      if (loan.word.state() == shared::LoanState::out && loan.word.position() > lane(id)->header->passed.load())
+        ++queued;
+    });
+    return queued;
+  }
+
  private:
   std::unordered_map<LinkId, shared::Link> links_;
 };

@@ -8,7 +8,13 @@ EndCounts MessageCounts::of(EndId end) const {
   const auto gone = of_gone_links_.find(end);
   EndCounts counts = gone != of_gone_links_.end() ? gone->second : EndCounts{};
   for (const LinkId link : values_under(channels_.links_by_end, end)) add(counts, link, channels_.ends.at(end).side);
+  counts.dropped += lost_by(end);
   return counts;
+}
+
+void MessageCounts::forget(EndId end) {
+  of_gone_links_.erase(end);
+  lost_.erase(end);
 }
 
 void MessageCounts::keep_those_of(LinkId id) {

@@ -21,7 +21,11 @@ class MessageCounts {
   [[nodiscard]] EndCounts of(EndId end) const;
   // Comes before the link's memory is detached.
   void keep_those_of(LinkId id);
-  void forget(EndId end) { of_gone_links_.erase(end); }
+  void forget(EndId end);
+
+  // The messages that a member's group has lost with another member, or with a sender. They count as its drops.
+  void count_lost(EndId member, std::uint64_t messages) { lost_[member] += messages; }
+  [[nodiscard]] std::uint64_t lost_by(EndId member) const { return lost_.contains(member) ? lost_.at(member) : 0; }
 
  private:
   void add(EndCounts& counts, LinkId link, Side side) const;
@@ -29,6 +33,7 @@ class MessageCounts {
   const ChannelState& channels_;
   const LinkMemory& memory_;
   std::map<EndId, EndCounts> of_gone_links_;
+  std::map<EndId, std::uint64_t> lost_;
 };
 
 }  // namespace tensord::broker

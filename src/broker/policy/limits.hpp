@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "base/sizes.hpp"
 #include "broker/policy/access.hpp"
 
 namespace tensord::broker {
@@ -16,11 +17,6 @@ struct Addition {
   bool name = false;
   bool ticket = false;
 };
-
-// By how much something would pass its limit.
-constexpr std::uint64_t excess(std::uint64_t amount, std::uint64_t limit) {
-  return amount > limit ? amount - limit : 0;
-}
 
 // How much a user may take: the config's limits, the pools' quotas and the daemon's budget of descriptors. It only
 // checks. The charges themselves follow from the records, so a refused request has nothing to give back.

@@ -22,7 +22,8 @@ wire::Channels ChannelReport::seen_by(const Peer& asker) const {
                            .latest = end.terms.latest,
                            .depth = end.terms.depth,
                            .messages = counts.messages,
-                           .dropped = counts.dropped};
+                           .dropped = counts.dropped,
+                           .group = end.group};
     if (record.receiver) count_loans_to(id, record);
     channels.ends.push_back(std::move(record));
   }

@@ -22,6 +22,7 @@ struct End {
   shared::LinkTerms terms;  // The part that this side sets.
   Nanos since = 0;
   bool ever_linked = false;
+  std::string group;  // Empty unless it is a member.
 
   bool operator==(const End&) const = default;
 };

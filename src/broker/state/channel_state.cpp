@@ -4,12 +4,14 @@ namespace tensord::broker {
 
 void ChannelState::apply(const EndAdded& added) {
   ends[added.end] = added.entry;
+  if (!added.entry.group.empty()) ++members;
   ends_by_channel.emplace(added.entry.channel, added.end);
   ends_by_client.emplace(added.entry.client, added.end);
 }
 
 void ChannelState::apply(const EndRemoved& removed) {
   const End& end = ends.at(removed.end);
+  if (!end.group.empty()) --members;
   ends_by_channel.erase({end.channel, removed.end});
   ends_by_client.erase({end.client, removed.end});
   ends.erase(removed.end);

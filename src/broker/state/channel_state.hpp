@@ -43,14 +43,15 @@ struct ChannelState {
     return values_under(takeovers_by_buffer, buffer);
   }
   [[nodiscard]] bool has_takeovers(LinkId link) const;
-  // What the daemon keeps open for them: a socket pair for each, and each link's memory. A closed link has no sockets.
+  // What the daemon keeps open for them: a socket pair for each, each link's memory and each member's load. A closed
+  // link has no sockets.
   static constexpr std::uint64_t kSocketsOfLink = 2;
-  static constexpr std::uint64_t descriptors_for(std::uint64_t ends, std::uint64_t links) {
-    return 2 * ends + (1 + kSocketsOfLink) * links;
-  }
-  static std::uint64_t descriptors_for(const Link& link) { return link.closed() ? 1 : 1 + kSocketsOfLink; }
+  static constexpr std::uint64_t kSocketsOfEnd = 2;
+  static constexpr std::uint64_t kDescriptorsOfLink = 1 + kSocketsOfLink;
+  static std::uint64_t descriptors_for(const End& end) { return kSocketsOfEnd + (end.group.empty() ? 0 : 1); }
+  static std::uint64_t descriptors_for(const Link& link) { return link.closed() ? 1 : kDescriptorsOfLink; }
   [[nodiscard]] std::uint64_t descriptors() const {
-    return descriptors_for(ends.size(), links.size()) - kSocketsOfLink * closed_links;
+    return kSocketsOfEnd * ends.size() + members + kDescriptorsOfLink * links.size() - kSocketsOfLink * closed_links;
   }
   static constexpr LaneId reverse(LaneId lane) { return lane ^ 1; }
 
@@ -60,6 +61,7 @@ struct ChannelState {
   std::map<LinkId, Link> links;
   std::map<Takeover, std::uint64_t> takeovers;  // With the positions of their messages.
 
+  std::uint64_t members = 0;
   std::uint64_t closed_links = 0;
   std::set<std::pair<std::string, EndId>> ends_by_channel;
   std::set<std::pair<std::uint64_t, EndId>> ends_by_client;

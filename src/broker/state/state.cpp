@@ -165,7 +165,7 @@ class Applier : Tally {
   void operator()(const EndAdded& added) {
     state_.last_id = std::max(state_.last_id, added.end);
     state_.channels.apply(added);
-    count_channel(added.entry.client, ChannelState::descriptors_for(1, 0), +1);
+    count_channel(added.entry.client, ChannelState::descriptors_for(added.entry), +1);
   }
 
   void operator()(const LinkAdded& added) {
@@ -175,7 +175,8 @@ class Applier : Tally {
   }
 
   void operator()(const EndRemoved& removed) {
-    count_channel(state_.channels.ends.at(removed.end).client, ChannelState::descriptors_for(1, 0), -1);
+    const End& end = state_.channels.ends.at(removed.end);
+    count_channel(end.client, ChannelState::descriptors_for(end), -1);
     state_.channels.apply(removed);
   }
   void operator()(const LinkLeft& left) {

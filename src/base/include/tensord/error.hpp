@@ -21,6 +21,7 @@ enum class Code {
   unsupported = 9,        ///< This machine, build or daemon cannot do it.
   system = 10,            ///< The operating system failed in some other way.
   changed = 11,           ///< A name has another revision, or a file or a tensor changed while it was read.
+  failed = 12,            ///< The receiver of a request has failed it. The message is that receiver's.
 };
 
 /// The code's name, such as "not_found".
