@@ -85,6 +85,23 @@ void round_trips(State& state, Arrangement arrangement, std::int64_t bytes) {
   for ([[maybe_unused]] auto pass : state) round_trip();
 }
 
+void requests(State& state, Arrangement arrangement, const Group& group) {
+  const test::Daemon daemon(kConfig);
+  const Seconds spin = arrangement.polling ? kForever : Seconds(0);
+  const test::Process replica([&](const test::Line&) {
+    const Pin pin(arrangement.echo_core);
+    const Client client = daemon.connect();
+    for (const Receiver rx = client.receiver("model", {.spin = spin}, group); true;)
+      rx.recv().reply(client.empty({64}, DType::uint8));
+  });
+  const Pin pin(0);
+  const Client client = daemon.connect();
+  const Sender tx = client.sender("model", {.min_receivers = 1, .spin = spin});
+  const auto request = [&] { tx.request(client.empty({64}, DType::uint8)); };
+  for (int warming = 0; warming < 1000; ++warming) request();
+  for ([[maybe_unused]] auto pass : state) request();
+}
+
 double iceoryx_round_trip(std::int64_t bytes) {
   const test::TempDir folder;
   const std::string config = folder.write(
@@ -170,6 +187,15 @@ void add_channels() {
     measure(floor, [=](State& state) { bare_round_trips(state, {core, false}); });
     measure(ours, [=](State& state) { round_trips(state, {core, false}, 64); });
     target(cat("channel round trip, ", name), ours, Goal::times_at_most, 1.2, floor);
+  }
+
+  for (const bool polling : {true, false}) {
+    const std::string name = polling ? "polling" : "sleeping";
+    const std::string plain = cat("channel, request, ", name, "/a plain channel");
+    const std::string ours = cat("channel, request, ", name, "/group");
+    measure(plain, [=](State& state) { requests(state, {1, polling}, Group()); });
+    measure(ours, [=](State& state) { requests(state, {1, polling}, Group{"replicas"}); });
+    target(cat("a request through a group of one, ", name), ours, Goal::times_at_most, 1.2, plain);
   }
 
   const std::string filling = "channel, frames/filling alone";

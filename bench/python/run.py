@@ -16,6 +16,7 @@ import full_cache
 import large_put
 import model_memory
 import objects
+import replicas
 import round_trip
 import small_patch
 import small_values
@@ -34,6 +35,7 @@ SUBJECTS = {
     "cache": cache.measure,
     "full": full_cache.measure,
     "sizes": varied_sizes.measure,
+    "replicas": replicas.measure,
     "objects": objects.measure,
 }
 
