@@ -59,6 +59,7 @@ nav:
       - docs/guides/model-libraries.md
       - docs/guides/onnx.md
       - docs/guides/triton.md
+      - docs/guides/vllm.md
       - docs/guides/cpp.md
       - docs/guides/cuda.md
       - docs/guides/dma-buf.md

@@ -56,7 +56,7 @@ bool Question::reply_part(const Value& value, const SendOptions& options, Nanos 
   const TimeLimit limit(std::max(timeout, from_seconds(options.placement.timeout.count())));
   if (wants_parts_ && !end->closed_) {
     OutgoingMessage message(end->session(), value, options);
-    const End::Call call(*end, timeout);
+    const ReceiverEnd::Call call(*end, timeout);
     Lock lock = end->enter();
     std::shared_ptr<ChannelLink> link;
     const auto ready = [&] {
