@@ -22,7 +22,8 @@ WARM_FRAMES = 20
 CAPS = "video/x-raw,format=RGB,width=1920,height=1080,framerate=60/1"
 # Both sinks offer their memory upstream, so neither copies these frames.
 DRAWN = f"videotestsrc pattern=black ! {CAPS}"
-REPEATED = f"videotestsrc pattern=black num-buffers=1 ! {CAPS} ! imagefreeze ! {CAPS}"
+# These cost nothing to make, and lie elsewhere, like those of a camera that keeps to its own buffers.
+FOREIGN = f"videotestsrc pattern=black num-buffers=1 ! {CAPS} ! imagefreeze ! {CAPS} ! identity drop-allocation=true"
 # shmsink copies once its area is full, so it gets far more than it uses.
 AREA_BYTES = 32 * 1920 * 1080 * 3
 OURS, SHM, ALONE = "tensord", "`shmsink`", "the first pipeline alone"
@@ -52,6 +53,9 @@ class Peer:
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
+        # A shmsink that is killed leaves its memory behind.
+        for area in Path("/dev/shm").glob(f"shmpipe.{self._process.pid:5}.*"):
+            area.unlink()
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -105,11 +109,11 @@ def _per_frame(socket: str, way: str, source: str, paced: bool) -> float:
 
 def measure(repetitions: int) -> Iterator[Row]:
     with daemon() as socket:
-        for source, frame in ((DRAWN, "1080p frame that is drawn"), (REPEATED, "1080p frame that is only passed on")):
+        for frame, source, ways in (("drawn in place", DRAWN, (OURS, SHM, ALONE)), ("copied", FOREIGN, (OURS, SHM))):
             for paced, quantity in ((False, "time at the highest rate"), (True, "CPU time at 60 frames a second")):
-                ways = (OURS, SHM, ALONE)
                 trials = {way: functools.partial(_per_frame, socket, way, source, paced) for way in ways}
                 seconds = medians(trials, repetitions)
-                work = f"GStreamer, one pipeline to four: a {frame}, {quantity}"
+                work = f"a 1080p frame to four pipelines, {frame}: {quantity}"
                 yield speed_row(work, seconds[OURS], SHM, seconds[SHM], 2)
-                yield floor_row(work, seconds[OURS], ALONE, seconds[ALONE])
+                if ALONE in ways:
+                    yield floor_row(work, seconds[OURS], ALONE, seconds[ALONE])

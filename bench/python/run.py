@@ -13,6 +13,7 @@ import traceback
 import cache
 import frames
 import full_cache
+import gstreamer
 import large_put
 import model_memory
 import objects
@@ -31,6 +32,7 @@ SUBJECTS = {
     "weights": weights.measure,
     "queue": frames.measure,
     "channel": round_trip.measure,
+    "gstreamer": gstreamer.measure,
     "model": model_memory.measure,
     "cache": cache.measure,
     "full": full_cache.measure,
