@@ -18,6 +18,15 @@ struct PatchBase {
   detail::StorageRef first_part;  // Even an empty bundle has one.
 };
 
+// Its object is described by one of its tensors, so a patch would change less, or more, than it seems to.
+void require_not_packed(const Bundle& bundle, std::string_view name) {
+  for (const auto& [key, tensor] : bundle) {
+    if (key.starts_with("tensord.pack/") || key.starts_with("tensord.pickle/"))
+      fail(Code::invalid_argument,
+           "a packed object cannot be patched, nor be a patch; pack the whole object, and put it as ", quote(name));
+  }
+}
+
 PatchBase get_patch_base(detail::Session& session, std::string_view name, const PatchOptions& options) {
   // With a timeout it would wait for a missing name too, so it has one only once it has lacked room.
   detail::Response response = session.call(wire::Get{std::string(name)});
@@ -35,6 +44,7 @@ PatchBase get_patch_base(detail::Session& session, std::string_view name, const 
   if (!value.is_bundle())
     fail(Code::invalid_argument, "the name ", quote(name),
          " holds a single tensor, and only a bundle can be patched; put it anew");
+  require_not_packed(value.bundle(), name);
   if (!found.grants.front().frozen)
     fail(Code::invalid_argument, "the name ", quote(name),
          " is writable, and so cannot be patched; write its tensors in place");
@@ -46,6 +56,7 @@ PatchBase get_patch_base(detail::Session& session, std::string_view name, const 
 std::uint64_t Client::patch(std::string_view name, const Bundle& tensors, const PatchOptions& options) const {
   wire::check_name(name);
   detail::check_meta(options.meta);
+  require_not_packed(tensors, name);
   const detail::TimeLimit limit(options.timeout);
   detail::Session& session = session_for(detail::ClientState::of(*this), tensors);
   if (!session.has_feature(wire::kPatch))

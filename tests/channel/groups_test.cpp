@@ -154,25 +154,39 @@ TEST_F(Channel, ARequestThatKillsMembersIsRetriedOnlyAsOftenAsAsked) {
   }
 }
 
-TEST_F(Channel, ARequestIsNotRetriedOnceItsAnswerHasBegunOrItWasDeclined) {
+TEST_F(Channel, ARequestIsNotRetriedOnceItsAnswerHasBegunOrItHasFailed) {
   Receiver first = member_of(other);
   const Sender tx = client.sender("c", {}, Retries{5});
   const AnswerStream begun = tx.stream(numbered(client, 1));
   const AnswerStream untouched = tx.stream(numbered(client, 2));
-  const PendingAnswer declined = tx.begin_request(numbered(client, 3));
+  const PendingAnswer refused = tx.begin_request(numbered(client, 3));
   std::vector<Message> taken = first.recv_batch(3, kPatient);
   taken[0].reply(numbered(other, 10), {}, More());
-  taken.pop_back();
+  taken[2].fail("no");
   const Receiver second = member_of(other);
   first.close();
   EXPECT_EQ(number_of(begun.next(kPatient)), 10);
   EXPECT_ERROR(unavailable, "no more of its answer", begun.next(kPatient));
-  EXPECT_ERROR(unavailable, "dropped", declined.wait(kPatient));
+  EXPECT_ERROR(failed, "no", refused.wait(kPatient));
   const Message again = second.recv(kPatient);
   EXPECT_EQ(number_of(again), 2);
   EXPECT_TRUE(again.reply(numbered(other, 20), {}, More()));
   EXPECT_EQ(number_of(untouched.next(kPatient)), 20);
   EXPECT_EQ(drain(second), Ints());
+}
+
+TEST_F(Channel, ARequestThatMembersDropIsRetriedOnlyAsOftenAsAsked) {
+  const Receiver member = member_of(other);
+  const Sender tx = client.sender("c", {}, Retries{2});
+  const PendingAnswer pending = tx.begin_request(numbered(client, 7));
+  for (int retry = 0; retry < 2; ++retry) {
+    EXPECT_EQ(number_of(member.recv(kPatient)), 7);
+    EXPECT_FALSE(pending.try_wait());
+  }
+  EXPECT_EQ(number_of(member.recv(kPatient)), 7);
+  EXPECT_ERROR(unavailable, "dropped", pending.wait(kPatient));
+  EXPECT_EQ(drain(member), Ints());
+  EXPECT_TRUE(comes_to_use(client, 0));
 }
 
 TEST_F(Channel, ABatchHasWhatHasComeUpToItsSize) {

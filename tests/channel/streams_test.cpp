@@ -96,6 +96,20 @@ TEST_F(Channel, ACallerThatLeavesCancelsItsRequestAndFreesItsParts) {
   EXPECT_TRUE(comes_to_use(client, 0));
 }
 
+TEST_F(Channel, LargePartsFillAStreamSoonerAndGoWithoutAFurtherCallOnceItIsClosed) {
+  const Receiver rx = other.receiver("c");
+  const Sender tx = client.sender("c");
+  AnswerStream stream = tx.stream(numbered(client, 0));
+  Message request = rx.recv(kPatient);
+  Tensor frame = numbered(other, 0, kFrame);
+  for (int part = 0; part < 32; ++part) request.reply(frame, {}, More());
+  EXPECT_ERROR(timeout, "yet to read", request.reply(frame, {}, More()));
+  stream.close();
+  request.close();
+  frame.close();
+  EXPECT_TRUE(comes_to_use(client, 0));
+}
+
 TEST_F(Channel, AFailureReachesTheCallerWithItsTextAfterTheParts) {
   const Receiver rx = other.receiver("c");
   const Sender tx = client.sender("c");

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import PATIENCE, PROGRAMS, child, eventually, used_bytes
+from support import PATIENCE, PROGRAMS, child, eventually, in_child, used_bytes
 
 import tensord
 
@@ -42,6 +42,20 @@ def test_replicas_answer_each_request_once_and_a_killed_one_costs_a_retry(client
         assert [end["group"] for end in client.channels()[0]["receivers"]] == ["replicas"] * 2
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == sorted([*range(480), 100])
     eventually(lambda: used_bytes(client) == 0)
+
+
+def test_a_replica_that_dies_of_an_exception_costs_a_retry(client):
+    def replica():
+        for _ in tensord.connect().receiver("c", group="g"):
+            client.get("go", PATIENCE)
+            raise SystemExit
+
+    with child(replica) as process, client.sender("c", min_receivers=1, retries=1) as tx:
+        parts, rx = tx.stream(b"prompt", timeout=PATIENCE), client.receiver("c", group="g")
+        client.put("go", b"")
+        process.join(PATIENCE)
+        rx.recv(PATIENCE).reply(np.array(1))
+        assert [number(m) for m in parts] == [1]
 
 
 def test_tensorctl_shows_the_group(client):
@@ -94,6 +108,50 @@ def test_a_cancelled_batch_loses_nothing(client):
         return await rx.recv_batch_async(2, None)
 
     assert [number(m) for m in run(main())] == [0, 1]
+
+
+def test_a_cancelled_batch_goes_to_a_call_that_waits_not_to_a_child_and_else_counts_as_dropped(client):
+    tx, rx = client.sender("c"), client.receiver("c")
+
+    async def main():
+        tx.send(np.array(0))
+        tx.send(np.array(1))
+        gathering = asyncio.create_task(rx.recv_batch_async(3, None))
+        while client.channels()[0]["receivers"][0]["queued"]:
+            await asyncio.sleep(0)
+        waiting = asyncio.create_task(rx.recv_async())
+        await asyncio.sleep(0)
+        gathering.cancel()
+        return await waiting
+
+    def receive_in_child():
+        with pytest.raises(tensord.Error):
+            rx.recv(0)
+
+    assert number(run(main())) == 0
+    in_child(receive_in_child)
+    rx.close()
+    assert rx.dropped == 1
+
+
+def test_closing_a_sender_under_a_suspended_stream_leaves_the_loop_nothing_to_spin_on(client):
+    tx, rx = client.sender("c"), client.receiver("c")
+
+    async def main():
+        parts = tx.stream_async(b"prompt")
+        first = asyncio.ensure_future(anext(parts))
+        request = await rx.recv_async()
+        request.reply(b"part", more=True)
+        await first
+        descriptor = tx.fileno()
+        tx.close()
+        for _ in range(4):
+            await asyncio.sleep(0)
+        assert not asyncio.get_running_loop().remove_reader(descriptor)
+        with pytest.raises(tensord.Closed):
+            await anext(parts)
+
+    run(main())
 
 
 def test_a_batch_that_a_signal_interrupts_loses_nothing(client):

@@ -78,3 +78,16 @@ def test_a_name_that_has_spilled_is_brought_back_and_its_old_copy_never_is(start
         assert (block["large"].all(), block["step"].tolist(), client.info("block")["evictable"]) == (True, [2], True)
     with start() as daemon, tensord.connect(daemon.socket) as client:
         assert client.names() == []
+
+
+def test_a_packed_object_is_neither_patched_nor_a_patch(client):
+    client.put("packed", tensord.pack({"head": np.zeros(2)}))
+    client.put("pickled", tensord.pack({1, 2}, allow_pickle=True))
+    client.put("plain", {"head": np.zeros(2)})
+    for name, changes in (
+        ("packed", {"head": np.ones(2)}),
+        ("pickled", {"a": b"1"}),
+        ("plain", tensord.pack({"a": 1})),
+    ):
+        with pytest.raises(tensord.InvalidArgument, match="pack the whole object"):
+            client.patch(name, changes)

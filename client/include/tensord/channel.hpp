@@ -53,7 +53,7 @@ struct Group {
   std::string name{};  ///< Empty for none.
 };
 
-/// How often a sender gives a request to another member, after the one that had taken it has gone without a reply.
+/// How often a sender gives a request to another member, after one has dropped it or gone without a reply.
 struct Retries {
   std::uint32_t count = 0;
 };

@@ -62,7 +62,7 @@ template <class Self>
 nb::class_<Self> bind_end(nb::module_& module, const char* name, const char* doc) {
   const auto close = [](Self& self) {
     without_gil([&] { self.end.close(); });
-    if constexpr (requires { self.put_back; }) self.put_back.clear();
+    if constexpr (requires { self.put_back; }) self.drop_put_back();
   };
   nb::class_<Self> type(module, name, nb::is_weak_referenceable(), nb::is_final(), doc);
   type.def_ro("channel", &Self::channel, "The name of its channel.")

@@ -1,5 +1,7 @@
 // tensord.Receiver.
 
+#include <unistd.h>
+
 #include <deque>
 
 #include "channel_ends.hpp"
@@ -12,7 +14,12 @@ struct PyReceiver : PyEnd<Receiver> {
 
   // The messages of a batch that was interrupted or cancelled, which come before all others. The GIL guards them.
   std::deque<Message> put_back;
+  pid_t put_back_by = 0;
+  std::uint64_t closed_with = 0;
 
+  // They are not for a forked child.
+  [[nodiscard]] bool has_put_back() const { return !put_back.empty() && put_back_by == ::getpid(); }
+  void drop_put_back() { closed_with += std::exchange(put_back, {}).size(); }
   Message take_back() {
     Message message = std::move(put_back.front());
     put_back.pop_front();
@@ -27,7 +34,7 @@ struct Batch {
 
 template <class Receive>
 nb::object receive(PyReceiver& self, const Receive& from_channel) {
-  return message_to_python(self.put_back.empty() ? without_gil(from_channel) : self.take_back());
+  return message_to_python(self.has_put_back() ? self.take_back() : without_gil(from_channel));
 }
 
 nb::object next(PyReceiver& self) {
@@ -40,6 +47,7 @@ nb::object next(PyReceiver& self) {
 }
 
 void put_back(PyReceiver& self, Batch& batch) {
+  if (!batch.messages.empty() && self.put_back.empty()) self.put_back_by = ::getpid();
   for (; !batch.messages.empty(); batch.messages.pop_back()) self.put_back.push_front(std::move(batch.messages.back()));
 }
 
@@ -61,7 +69,7 @@ nb::list recv_batch(PyReceiver& self, nb::handle max_size, nb::handle max_wait, 
   const Seconds limit = seconds_argument(timeout);
   Batch batch;
   const AtExit keep_what_has_come([&] { put_back(self, batch); });
-  while (!self.put_back.empty() && batch.messages.size() < size) batch.messages.push_back(self.take_back());
+  while (self.has_put_back() && batch.messages.size() < size) batch.messages.push_back(self.take_back());
   without_gil([&] { detail::ChannelAccess::fill_batch(self.end, batch.messages, size, wait, limit); });
   return hand_over(batch);
 }
@@ -74,13 +82,13 @@ Attempt* begin_adding(PyReceiver& self, Batch& batch) {
     if (has_come) batch.messages.push_back(std::move(message));
     return nb::cast(has_come);
   };
-  if (!self.put_back.empty()) return make_attempt([message = self.take_back()] { return message; }, add);
+  if (self.has_put_back()) return make_attempt([message = self.take_back()] { return message; }, add);
   return make_attempt(
       [end = self.end, is_first] { return is_first ? end.try_recv() : detail::ChannelAccess::add_to_batch(end); }, add);
 }
 
 Attempt* begin_recv(PyReceiver& self) {
-  if (!self.put_back.empty()) return make_attempt([message = self.take_back()] { return message; }, message_to_python);
+  if (self.has_put_back()) return make_attempt([message = self.take_back()] { return message; }, message_to_python);
   return make_attempt([end = self.end] { return end.try_recv(); }, message_to_python);
 }
 
@@ -142,7 +150,8 @@ void bind_receiver(nb::module_& module) {
           "timeout"_a = nb::none(), "`recv` for asyncio. A call that is cancelled has taken nothing.")
       .def("_begin_recv", begin_recv)
       .def_prop_ro(
-          "dropped", [](const PyReceiver& self) { return without_gil([&] { return self.end.dropped(); }); },
+          "dropped",
+          [](const PyReceiver& self) { return without_gil([&] { return self.end.dropped(); }) + self.closed_with; },
           "How many messages it has missed.")
       .def(
           "fileno", [](const PyReceiver& self) { return without_gil([&] { return self.end.fd(); }); },

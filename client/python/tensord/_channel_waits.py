@@ -103,7 +103,7 @@ class _Line:
             was_first = next(iter(self._turns)) is turn
             del self._turns[turn]
             if was_first:
-                self._wake_first()
+                self.wake_first()
 
     async def next_reply(self, pending: Pending, deadline: float) -> Message | None:
         """None at the end of a stream."""
@@ -143,15 +143,17 @@ class _Line:
 
     def _on_readable(self) -> None:
         if isinstance(self._end, _core.Sender):
-            # Each call then meets the error itself.
-            with contextlib.suppress(Error):
+            try:
                 self._end.clear_fd()
+            except Error:
+                # Each call then meets the error itself. Until it does, the descriptor would keep the loop spinning.
+                self.unwatch()
         for pending, woken in self.answers.items():
             if woken is not None and not woken.done() and pending.may_be_settled():
                 _wake(woken)
-        self._wake_first()
+        self.wake_first()
 
-    def _wake_first(self) -> None:
+    def wake_first(self) -> None:
         if not self.loop.is_closed():
             _wake(next(iter(self._turns.values()), None))
 
@@ -228,6 +230,7 @@ async def recv_batch(receiver: Receiver, max_size: int, max_wait: float, timeout
             return batch.hand_over()
         finally:
             receiver._put_back(batch)
+            line.wake_first()
 
 
 async def recv_or_stop(receiver: Receiver) -> Message:

@@ -378,8 +378,8 @@ class Client:
         """Joins a channel to send. Sending waits until there are `min_receivers`.
 
         A receiver that has `max_held` of its messages queued or kept counts as full. `spin` is as for `receiver`.
-        If a member of a group ends with a request that it has taken and not begun to answer, the request goes to
-        another member, at most `retries` times.
+        If a member of a group drops a request that it has not begun to answer, or ends with it, the request goes to the
+        group again, at most `retries` times.
         """
         return _core.sender(self._native, channel, min_receivers, max_held, spin, retries)
 

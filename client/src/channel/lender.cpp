@@ -41,7 +41,7 @@ bool Lender::can_lend_now(Locked lock, const Lendable& message) {
 // An answer may have only as many parts unread as there are loans left for parts. So the answers of slow callers stop
 // growing before they have taken all, however many they are.
 bool Lender::has_room_for_part(Locked lock, const Lendable& message, const shared::RequestWord& word,
-                               std::uint64_t parts) {
+                               std::uint64_t parts, std::uint64_t most_unread) {
   const std::uint64_t let_go = lane_.header->let_go.load();
   const std::uint64_t passed = lane_.header->passed.load();
   const std::uint64_t said = word.load();
@@ -50,7 +50,7 @@ bool Lender::has_room_for_part(Locked lock, const Lendable& message, const share
   // One loan is set aside for each stream, so that slow ones cannot hold back one that has read everything.
   const std::uint64_t loans_left = excess(shared::kLoansForParts - shared::kMaxRequests, out_.size());
   const bool room = position_ - passed_ < shared::kEntriesForParts &&
-                    excess(parts, said / 2) < std::clamp<std::uint64_t>(loans_left, 1, shared::kMaxUnreadParts) &&
+                    excess(parts, said / 2) < std::clamp<std::uint64_t>(loans_left, 1, most_unread) &&
                     can_lend(message);
   if (room || (said & shared::kCancelled) != 0) return true;
   passed_seen_ = passed;

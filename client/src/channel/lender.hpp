@@ -35,7 +35,7 @@ class Lender {
   }
   // For a further part of an answer, after `parts` others. Also true once the request is cancelled.
   [[nodiscard]] bool has_room_for_part(Locked lock, const Lendable& message, const shared::RequestWord& word,
-                                       std::uint64_t parts);
+                                       std::uint64_t parts, std::uint64_t most_unread);
   // In a `latest` lane, drops queued messages until there is room, if that can make any.
   [[nodiscard]] bool make_room(Locked lock, const Lendable& message);
   // Both need room. The borrower has yet to be woken.

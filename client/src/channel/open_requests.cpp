@@ -1,5 +1,7 @@
 #include "channel/open_requests.hpp"
 
+#include <algorithm>
+
 namespace tensord::detail {
 
 void OpenRequests::open(Locked /*lock*/, std::uint64_t sequence, Answer& answer) {
@@ -31,7 +33,7 @@ void OpenRequests::ask(Locked lock, ChannelLink& link, const Lendable& request, 
   link.lender.lend(lock, request, Envelope::tag_of_request(slot, wants_parts));
 }
 
-bool OpenRequests::collect(Locked lock, ChannelLink& link) {
+bool OpenRequests::collect(Locked lock, ChannelLink& link, const std::function<bool(std::uint64_t)>& retry) {
   Taken taken{&link};
   while (!link.unanswered(lock).empty()) {
     const Borrower::Arrival arrival = link.borrower.take(lock, taken.envelope);
@@ -48,8 +50,12 @@ bool OpenRequests::collect(Locked lock, ChannelLink& link) {
       add_part(lock, taken);
       continue;
     }
-    Answer* answer = settle(lock, link, envelope.sequence());
     const bool declines = envelope.reply() == Envelope::Reply::whole && !envelope.has_loan();
+    if (declines && !entry->has_begun && retry(envelope.sequence())) {
+      link.unanswered(lock).remove(envelope.sequence());
+      continue;
+    }
+    Answer* answer = settle(lock, link, envelope.sequence());
     if (answer != nullptr && !declines && answer->last.link == nullptr &&
         (!answer->source || answer->source.get() == &link)) {
       answer->last = taken;
@@ -58,6 +64,11 @@ bool OpenRequests::collect(Locked lock, ChannelLink& link) {
     }
   }
   return true;
+}
+
+bool OpenRequests::has_abandoned(Locked lock, ChannelLink& link) const {
+  return link.streams() && std::ranges::any_of(link.unanswered(lock).entries(),
+                                               [&](const auto& entry) { return !is_open(lock, entry.first); });
 }
 
 void OpenRequests::add_part(Locked lock, const Taken& part) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 #include <optional>
@@ -37,8 +38,11 @@ class OpenRequests {
 
   // Lends a request in a link that has room for it.
   static void ask(Locked lock, ChannelLink& link, const Lendable& request, bool wants_parts);
-  // Takes the link's replies. Returns false if it has found garbage.
-  [[nodiscard]] bool collect(Locked lock, ChannelLink& link);
+  // Takes the link's replies. Returns false if it has found garbage. `retry` is offered each request that was dropped
+  // before any part, and returns whether it goes to another receiver.
+  [[nodiscard]] bool collect(Locked lock, ChannelLink& link, const std::function<bool(std::uint64_t)>& retry);
+  // Whether parts may still come in the link for a request that has been closed.
+  [[nodiscard]] bool has_abandoned(Locked lock, ChannelLink& link) const;
   // Gives the next part to the caller, which makes room for another.
   static Taken read_part(Locked lock, Answer& answer);
   // For one that could not be opened yet.

@@ -56,20 +56,22 @@ bool Question::reply_part(const Value& value, const SendOptions& options, Nanos 
   const TimeLimit limit(std::max(timeout, from_seconds(options.placement.timeout.count())));
   if (wants_parts_ && !end->closed_) {
     OutgoingMessage message(end->session(), value, options);
+    const std::uint64_t bytes = value.is_bundle() ? value.bundle().nbytes() : value.tensor().nbytes();
     const ReceiverEnd::Call call(*end, timeout);
     Lock lock = end->enter();
     std::shared_ptr<ChannelLink> link;
     const auto ready = [&] {
       link = link_to_caller(lock);
       if (link) require_readable(lock, *link, message);
-      return !link || link->lender.has_room_for_part(lock, message, link->request_word(slot_), parts_(lock));
+      return !link || link->lender.has_room_for_part(lock, message, link->request_word(slot_), parts_(lock).count(),
+                                                     parts_(lock).most_unread_with(bytes));
     };
     if (!end->wait(lock, timeout, shared::kForRoom, ready)) {
       tensord::fail(Code::timeout, "timed out: the caller on channel ", quote(end->join_.channel),
                     " has yet to read the earlier parts of this answer; try again later, or give a longer timeout");
     }
     if (!is_cancelled(lock, link.get())) {
-      ++parts_(lock);
+      parts_(lock).add(bytes);
       lend(lock, *end, *link, message, Envelope::Reply::part);
       return true;
     }

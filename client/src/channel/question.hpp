@@ -1,6 +1,7 @@
 #pragma once
 
 #include "channel/receiver_end.hpp"
+#include "channel/recent_parts.hpp"
 
 namespace tensord::detail {
 
@@ -46,7 +47,7 @@ class Question {
   const std::uint8_t slot_;
   const bool wants_parts_;
   std::atomic<State> state_ = State::open;
-  Guarded<std::uint64_t, Locked> parts_;
+  Guarded<RecentParts, Locked> parts_;
 };
 
 }  // namespace tensord::detail

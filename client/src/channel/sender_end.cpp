@@ -106,7 +106,10 @@ void SenderEnd::collect_answers(Lock& lock) {
 }
 
 bool SenderEnd::collect_answers(Lock& lock, ChannelLink& link) {
-  const bool is_whole = requests_.collect(lock, link);
+  const auto retry = [&](std::uint64_t sequence) {
+    return std::ranges::any_of(queues_(lock), [&](WorkQueue& queue) { return queue.retry(lock, link, sequence); });
+  };
+  const bool is_whole = requests_.collect(lock, link, std::cref(retry));
   if (is_whole && !link.closed(lock)) return true;
   if (is_whole) {
     for (WorkQueue& queue : queues_(lock)) queue.remove_member(lock, link);
@@ -208,6 +211,7 @@ void SenderEnd::break_off(Locked lock, Answer& answer, const Taken& reply) {
 
 void SenderEnd::close_request(Locked lock, Answer& answer) noexcept {
   const bool was_full = requests_.full(lock);
+  if (answer.sequence && answer.wants_parts && answer.may_answer > 0) start_tending(lock);
   requests_.close(lock, answer, links_(lock));
   // An event loop's calls wait for this.
   if (was_full) waiters_->wake_all(lock);
@@ -253,7 +257,7 @@ bool SenderEnd::tend() {
   try {
     const Call call(*this, 0, kGrace);
     Lock lock = enter_at_once();
-    if (kept_.any(lock) && !session_->lost() && (has_news(lock) || needs_advance(lock))) {
+    if (has_abandoned(lock) || (kept_.any(lock) && !session_->lost() && (has_news(lock) || needs_advance(lock)))) {
       catch_up(lock);
       advance(lock);
       waiters_->wake_all(lock);
@@ -264,9 +268,14 @@ bool SenderEnd::tend() {
   Lock lock = session_->lock();
   if (session_->lost()) after_closing(lock);
   std::optional<int>& idle = idle_rounds_(lock);
-  idle = kept_.any(lock) ? 0 : idle.value_or(0) + 1;
+  idle = kept_.any(lock) || has_abandoned(lock) ? 0 : idle.value_or(0) + 1;
   if (idle > kMostIdleRounds) idle.reset();
   return !idle;
+}
+
+bool SenderEnd::has_abandoned(Locked lock) {
+  return !closed_ && !session_->lost() &&
+         std::ranges::any_of(links_(lock), [&](const auto& link) { return requests_.has_abandoned(lock, *link); });
 }
 
 // Another call may have caught up with the news, and done nothing about it.

@@ -49,9 +49,11 @@ class SenderEnd final : public End, public std::enable_shared_from_this<SenderEn
   bool open_reply(Lock& lock, Taken& reply, Message& message);
   void break_off(Locked lock, Answer& answer, const Taken& reply);
 
-  // A program may never call again, and yet its kept messages must be passed on or let go.
+  // A program may never call again, and yet its kept messages must be passed on or let go, and so must the parts that
+  // still come for a stream which it has closed.
   [[gnu::noinline]] void start_tending(Locked lock);
   bool tend();
+  [[nodiscard]] bool has_abandoned(Locked lock);
   [[nodiscard]] bool needs_advance(Locked lock) const;
   void before_closing(Lock& lock) noexcept override;
   void after_closing(Lock& lock) noexcept override;

@@ -20,6 +20,7 @@ class Unanswered {
   [[nodiscard]] bool empty() const { return entries_.empty(); }
   [[nodiscard]] bool full() const { return entries_.size() == shared::kMaxRequests; }
   [[nodiscard]] std::uint64_t oldest() const { return entries_.begin()->first; }
+  [[nodiscard]] const std::map<std::uint64_t, Entry>& entries() const { return entries_; }
   [[nodiscard]] Entry* find(std::uint64_t sequence) {
     const auto found = entries_.find(sequence);
     return found == entries_.end() ? nullptr : &found->second;

@@ -55,6 +55,22 @@ void WorkQueue::take_back(Locked lock, Member& member) {
     ++message;
   }
   backlog_.splice(backlog_.end(), member.given);
+  sort_backlog();
+}
+
+bool WorkQueue::retry(Locked /*lock*/, const ChannelLink& link, std::uint64_t sequence) {
+  const auto member = std::ranges::find(members_, &link, [](const Member& any) { return any.link.get(); });
+  if (member == members_.end()) return false;
+  const auto request =
+      std::ranges::find(member->given, sequence, [](const KeptMessage& any) { return any.envelope.sequence(); });
+  if (request == member->given.end() || request->retries_left == 0) return false;
+  --request->retries_left;
+  backlog_.splice(backlog_.end(), member->given, request);
+  sort_backlog();
+  return true;
+}
+
+void WorkQueue::sort_backlog() {
   backlog_.sort(
       [](const KeptMessage& a, const KeptMessage& b) { return a.envelope.sequence() < b.envelope.sequence(); });
 }

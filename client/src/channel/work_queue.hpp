@@ -23,6 +23,9 @@ class WorkQueue {
   [[gnu::noinline]] void remove_member(Locked lock, const ChannelLink& link);
   // The same for the links that the end has let go of.
   void remove_detached(Locked lock);
+  // Takes back a request that a member has dropped, as one does that dies of an exception. False if it may not be
+  // retried.
+  bool retry(Locked lock, const ChannelLink& link, std::uint64_t sequence);
 
   // Chooses a member for a new message. False if the message must wait.
   [[nodiscard]] bool choose(Locked lock, const Lendable& message, bool asks);
@@ -50,6 +53,7 @@ class WorkQueue {
   [[nodiscard]] Member* least_loaded(Locked lock, const Lendable& message, bool asks);
   void lend(Locked lock, Member& member, const Lendable& message, bool wants_parts);
   void take_back(Locked lock, Member& member);
+  void sort_backlog();
   void end_taken_by(Locked lock, Member& member);
   void publish_backlog(Locked lock) const;
 
