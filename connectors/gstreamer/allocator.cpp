@@ -10,13 +10,22 @@
 namespace tensord::gst {
 namespace {
 
-struct Supply {
-  Owned<GstElement> sink;
-  std::shared_ptr<const Client> client;
-  std::string pool;
+// It keeps neither the sink nor its client alive, because elements such as compositor never let go of an allocator.
+class Supply {
+ public:
+  Supply(GstElement* sink, const std::shared_ptr<const Client>& client, std::string pool)
+      : client_(client), pool_(std::move(pool)) {
+    g_weak_ref_init(&sink_, sink);
+  }
+  Supply(const Supply&) = delete;
+  Supply& operator=(const Supply&) = delete;
+  ~Supply() { g_weak_ref_clear(&sink_); }
 
-  // Empty if the sink flushes first.
+  // Empty if the sink flushes first, or has gone.
   [[nodiscard]] Tensor take(std::size_t size) const {
+    const Owned<GstElement> sink(static_cast<GstElement*>(g_weak_ref_get(&sink_)));
+    const std::shared_ptr<const Client> client = client_.lock();
+    if (!sink || !client) return {};
     const auto check = [&] {
       GstPad* pad = GST_BASE_SINK_PAD(sink.get());
       GST_OBJECT_LOCK(pad);
@@ -26,11 +35,16 @@ struct Supply {
     };
     Tensor bytes;
     Wait{sink.get(), check}.until([&](Seconds timeout) {
-      bytes = client->empty({static_cast<std::int64_t>(size)}, DType::uint8, {.pool = pool, .timeout = timeout});
+      bytes = client->empty({static_cast<std::int64_t>(size)}, DType::uint8, {.pool = pool_, .timeout = timeout});
       return true;
     });
     return bytes;
   }
+
+ private:
+  mutable GWeakRef sink_{};
+  const std::weak_ptr<const Client> client_;
+  const std::string pool_;
 };
 
 struct GstTensordAllocator {
@@ -97,10 +111,9 @@ void gst_tensord_frame_pool_init(GstTensordFramePool* /*pool*/) {}
 
 }  // namespace
 
-Owned<GstAllocator> new_allocator(GstElement* sink, std::shared_ptr<const Client> client, std::string pool) {
+Owned<GstAllocator> new_allocator(GstElement* sink, const std::shared_ptr<const Client>& client, std::string pool) {
   void* object = gst_object_ref_sink(g_object_new(gst_tensord_allocator_get_type(), nullptr));
-  static_cast<GstTensordAllocator*>(object)->supply =
-      new Supply{Owned<GstElement>(GST_ELEMENT(gst_object_ref(sink))), std::move(client), std::move(pool)};
+  static_cast<GstTensordAllocator*>(object)->supply = new Supply(sink, client, std::move(pool));
   return Owned<GstAllocator>(GST_ALLOCATOR(object));
 }
 

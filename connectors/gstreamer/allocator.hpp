@@ -7,7 +7,7 @@ namespace tensord::gst {
 
 // It waits for room in the pool until `sink` flushes. If it cannot have pool memory it gives ordinary memory, and the
 // sink reports the cause when it fails to copy that.
-Owned<GstAllocator> new_allocator(GstElement* sink, std::shared_ptr<const Client> client, std::string pool);
+Owned<GstAllocator> new_allocator(GstElement* sink, const std::shared_ptr<const Client>& client, std::string pool);
 
 // Frames for these caps, from that allocator. Empty if the caps are not those of raw video.
 Owned<GstBufferPool> new_frame_pool(GstAllocator* allocator, GstCaps* caps, guint size);

@@ -51,6 +51,22 @@ TEST_F(Sink, ReusesMemoryThatTheReceiversHaveLetGoOfAndKeepsNoneAfterwards) {
   EXPECT_TRUE(eventually([&] { return daemon.pool().used_bytes == 0; }));
 }
 
+TEST_F(Sink, AnAllocatorThatUpstreamKeepsHoldsNoClientAndStillGivesMemory) {
+  const std::size_t clients = client.clients().size();
+  GstAllocator* allocator = nullptr;
+  {
+    const Pipeline pipeline(kAppToSink);
+    allocator = GST_ALLOCATOR(gst_object_ref(offered_by(pipeline)));
+    EXPECT_EQ(client.clients().size(), clients + 1);
+  }
+  EXPECT_TRUE(eventually([&] { return client.clients().size() == clients; }));
+  GstBuffer* buffer = gst_buffer_new_allocate(allocator, 8, nullptr);
+  gst_buffer_fill(buffer, 0, "ordinary", 8);
+  EXPECT_EQ(bytes_of(buffer), "ordinary");
+  gst_buffer_unref(buffer);
+  gst_object_unref(allocator);
+}
+
 TEST_F(Sink, WritingABufferThatWasSentWritesACopy) {
   const Pipeline pipeline(kAppToSink);
   GstBuffer* buffer = gst_buffer_new_allocate(offered_by(pipeline), 8, nullptr);
