@@ -6,8 +6,10 @@ import multiprocessing
 import os
 import signal
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from support import eventually
 
 ENVIRONMENT = {
@@ -42,15 +44,32 @@ class Answer(NamedTuple):
     transfer: dict | None
 
 
+def _allow_async_scheduling():
+    """It is the default on a GPU. On the CPU vLLM turns it off, although it works."""
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def keeping_it_on(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    current_platform.check_and_update_config = keeping_it_on
+
+
 class Driver:
     """The part in the engine's process."""
 
     def __init__(self, options):
         from vllm import LLM
 
+        if options.get("async_scheduling"):
+            _allow_async_scheduling()
         self._llm = LLM(**options)
         self._engine = self._llm.llm_engine
-        self._scheduler = self._engine.engine_core.engine_core.scheduler
+        self._core = self._engine.engine_core.engine_core
+        self._scheduler = self._core.scheduler
+        assert (type(self._scheduler).__name__ == "AsyncScheduler") == bool(options.get("async_scheduling"))
         self._requests = []
         self._outputs = {}
         self._count = 0
@@ -81,7 +100,7 @@ class Driver:
 
     def finish(self):
         """Steps as the engine's own loop would, until it has nothing to do."""
-        while self._scheduler.has_requests():
+        while self._scheduler.has_requests() or self._core.batch_queue:
             self.step()
         assert self._scheduler.kv_cache_manager.usage == 0
         outputs = [self._outputs.pop(request) for request in self._requests]
@@ -98,6 +117,9 @@ class Driver:
     def forget(self):
         """Empties the engine's own prefix cache, and tells the connector nothing."""
         assert self._llm.reset_prefix_cache()
+
+    def forget_media(self):
+        self._engine.reset_encoder_cache()
 
     def load_adapter(self, adapter):
         from vllm.lora.request import LoRARequest
@@ -177,8 +199,13 @@ class Engine:
         return self._log.read_text()
 
     def kill(self):
-        """With any workers that it has started."""
+        """With any workers that it has started, and the shared memory that they would have removed."""
         if self._process.exitcode is None:
+            with contextlib.suppress(psutil.Error):
+                for worker in psutil.Process(self._process.pid).children(recursive=True):
+                    for mapping in worker.memory_maps():
+                        if mapping.path.startswith("/dev/shm/"):
+                            Path(mapping.path).unlink(missing_ok=True)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.kill()

@@ -1,5 +1,6 @@
 """What SmolLM2 cannot show, with tiny models of random weights: images, several workers, and refusals."""
 
+import re
 import shutil
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import torch
 import transformers
 from engine import Engine, Failed, connector
-from materials import original, prompt
+from materials import WEIGHTS, original, prompt
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from setting import BLOCK, Pool
 
 TEXT = {
@@ -40,6 +42,12 @@ def llava(tmp_path_factory):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM expects the names of the published checkpoints.
+    weights = {
+        re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): tensor.clone()
+        for name, tensor in load_file(folder / WEIGHTS).items()
+    }
+    save_file(weights, folder / WEIGHTS, {"format": "pt"})
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
     options = {
         "image_token": IMAGE_TOKEN,
@@ -79,6 +87,8 @@ def test_images_go_by_their_contents(socket, llava, expected, tmp_path, workers,
         Pool(socket) as pool,
         Engine(tmp_path / "log", folder, **LIMITS, **options, kv_transfer_config=connector(socket)) as engine,
     ):
+        # An eager engine on the CPU has not warmed up, without which a pipeline's later stages lack their buffers.
+        engine.call_workers("execute_dummy_batch")
         for seed, cached in ((0, 0), (1, BLOCK), (0, 4 * BLOCK), (1, 4 * BLOCK)):
             assert engine.ask(tokens, **image(seed))[:2] == (expected[seed], cached)
             engine.forget()
@@ -92,6 +102,37 @@ def test_images_go_by_their_contents(socket, llava, expected, tmp_path, workers,
         # A block is of use only if every worker has its share.
         pool.client.remove_many(name for name in pool.names() if name.endswith(f"/{workers - 1}"))
         assert engine.ask(tokens, **image(0))[:2] == (expected[0], 0)
+
+
+def _retrain_the_encoder(model):
+    model.vision_tower.vision_model.embeddings.position_embedding.weight.data *= -50
+
+
+def test_what_is_built_on_a_stale_image_is_not_saved(socket, llava, expected, tmp_path):
+    """vLLM's own caches give such a request wrong tokens, which must not reach any other engine."""
+    folder, tokens = llava
+    one, other = (image(seed) | {"multi_modal_uuids": {"image": ["the same"]}} for seed in (0, 1))
+    options = {"mm_processor_cache_gb": 0, "kv_transfer_config": connector(socket)}
+    with Pool(socket) as pool, Engine(tmp_path / "log", folder, **LIMITS, **options) as engine:
+        for forget_one_cache in (engine.forget, engine.forget_media):
+            assert engine.ask(tokens, **one).tokens == expected[0]
+            forget_one_cache()
+            assert engine.ask(tokens, **other).tokens == expected[0]
+            engine.forget()
+            engine.forget_media()
+        assert engine.ask(tokens, **other)[:2] == (expected[1], BLOCK)
+
+        engine.call_workers("apply_model", fn=_retrain_the_encoder)
+        engine.forget()
+        names = pool.names()
+        assert engine.ask(tokens, **other)[:2] == (expected[1], 0)
+        assert pool.names() == names
+        engine.forget()
+        engine.forget_media()
+        after = engine.ask(tokens, **other).tokens
+        assert after != expected[1]
+        engine.forget()
+        assert engine.ask(tokens, **other)[:2] == (after, 4 * BLOCK)
 
 
 def test_a_cache_that_is_not_understood_is_refused_at_start_up(socket, tmp_path):

@@ -108,6 +108,7 @@ class TensordConnector(KVConnectorBase_V1):
             for request, groups in zip(running.req_ids, running.new_block_ids, strict=True)
             if groups and request not in running.resumed_req_ids
         }
+        self._planner.encode(scheduler_output.scheduled_encoder_inputs, scheduler_output.free_encoder_mm_hashes)
         return _Orders(self._planner.plan(scheduler_output.num_scheduled_tokens, new_blocks))
 
     def update_connector_output(self, connector_output: Any) -> None:

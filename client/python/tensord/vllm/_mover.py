@@ -43,6 +43,9 @@ class Mover:
         """Must come after the step has loaded its adapters."""
         # Only those in use: an idle engine may be asleep, with no weights to hash.
         adapters = step.adapters | {order.adapter for order in step.look_ups} | {load.adapter for load in step.loads}
+        if adapters:
+            # An encoder of media may compute without them.
+            adapters.add(None)
         fingerprints: dict[Adapter | None, bytes] = {}
         for adapter in adapters:
             if fingerprint := self._fingerprinter.of(adapter):

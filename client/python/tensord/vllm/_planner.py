@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensord.vllm._finder import Finder
-from tensord.vllm._keys import Keys
+from tensord.vllm._keys import Keys, Medium
 from tensord.vllm._messages import Adapter, Counts, Load, Report, Save, Step
 from tensord.vllm._models import Model, Models
+from tensord.vllm._origins import Origins
 
 # In `kv_transfer_params`: how many blocks the engine that prefilled is saving.
 _PROMISED = "tensord_blocks"
@@ -60,7 +61,7 @@ class Planner:
         self._finder = Finder(self._models, workers)
         self._requests: dict[str, _Request] = {}
         self._finished: list[tuple[_Request, int]] = []
-        self._made_with: dict[int, Model | None] = {}
+        self._origins = Origins()
         self._step = Step()
         self._workers_are_saving = False
         self._counts = Counts()
@@ -102,7 +103,7 @@ class Planner:
         model = self._models.current(state.adapter)
         first = state.local_blocks
         state.blocks = list(blocks[:first])
-        state.model = model if all(self._made_with.get(block) is model for block in state.blocks) else None
+        state.model = model if self._origins.blocks_match(state.blocks, model, state.keys) else None
         state.inherited_tokens = first * self._block_size + found_tokens
         state.offered_blocks = 0
         self._grow(state, blocks[first:])
@@ -116,9 +117,9 @@ class Planner:
             self._step.loads.append(load)
 
     def _grow(self, state: _Request, blocks: Sequence[int]) -> None:
+        self._origins.set_blocks(blocks, len(state.blocks), state.model, state.keys)
         state.blocks += blocks
         self._step.reused.update(blocks)
-        self._made_with.update(dict.fromkeys(blocks, state.model))
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` for the engine that will decode, if there is one."""
@@ -131,12 +132,34 @@ class Planner:
         self._finished.append((state, final))
         return {_PROMISED: final} if self._saves and state.params.get("do_remote_decode") else None
 
+    def encode(self, media: Mapping[str, Sequence[int]], dropped: Iterable[str]) -> None:
+        """The step encodes these media of each request, and has dropped those with these identifiers."""
+        self._origins.drop_encoded(dropped)
+        for request, indexes in media.items():
+            state = self._requests[request]
+            for index in indexes:
+                medium = state.keys.media[index]
+                self._origins.set_encoded(medium, self._encoder(state, medium))
+
+    def _encoder(self, state: _Request, medium: Medium) -> Model:
+        return self._models.current(state.adapter if medium.depends_on_adapter else None)
+
+    def _check_media(self, state: _Request) -> None:
+        for medium in state.keys.media:
+            if state.model and not self._origins.encoded_matches(medium, self._encoder(state, medium)):
+                state.model = None
+                first = max(state.local_blocks, medium.block)
+                self._origins.set_blocks(state.blocks[first:], first, None, state.keys)
+
     def plan(self, scheduled: Iterable[str], new_blocks: Mapping[str, Sequence[int]]) -> Step:
         """`new_blocks` are those that running requests have been given in this step."""
         for request, blocks in new_blocks.items():
             self._grow(self._requests[request], blocks)
+        for load in self._step.loads:
+            self._check_media(self._requests[load.request])
         for request in scheduled:
             state = self._requests[request]
+            self._check_media(state)
             self._step.adapters.add(state.adapter)
             self._offer(state, state.final_blocks())
         for state, final in self._finished:

@@ -57,6 +57,12 @@ def require_support(config: Any, kv_cache_config: Any) -> None:
         "the external launcher": parallel.distributed_executor_backend == "external_launcher"
         and parallel.world_size > 1,
         "speculative decoding with a draft model": speculation and speculation.method not in _PLAIN_SPECULATION,
+        # The layers then take turns in a few buffers, so their parameters do not show their weights.
+        "weights that are offloaded in groups": config.offload_config.prefetch.offload_group_size > 0,
+        # What arrives cannot be checked against the request.
+        "media that another engine encodes": config.ec_transfer_config is not None,
+        # Those of loaded blocks are not known.
+        "outputs for each token, such as its experts": config.aux_output_config.enabled,
     }
     for what, applies in refusals.items():
         if applies:
