@@ -123,3 +123,14 @@ def test_cupy_takes_and_gives_gpu_arrays(client, folder):
     with cupy.cuda.Stream(non_blocking=True):
         client.put("name", cupy.arange(3))
     assert cupy.from_dlpack(client.get("name")).tolist() == [0, 1, 2]
+
+
+@needs("torch")
+@with_cuda
+def test_vllms_blocks_move_after_the_work_that_was_launched_before(client, folder):
+    import torch
+    from kv_caches import LAYOUTS, assert_blocks_move_between_caches
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for layout in LAYOUTS:
+            assert_blocks_move_between_caches(client, layout, "cuda", lambda: torch.cuda._sleep(LONG // 4))
