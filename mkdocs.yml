@@ -56,6 +56,7 @@ nav:
       - docs/guides/passing.md
       - docs/guides/writing.md
       - docs/guides/models.md
+      - docs/guides/quantising.md
       - docs/guides/model-libraries.md
       - docs/guides/onnx.md
       - docs/guides/triton.md

@@ -185,7 +185,7 @@ class Attachment:
             largest = sorted(private, key=private.__getitem__, reverse=True)
             texts.append(
                 f"{total} bytes ({total / 2**20:.1f} MiB) of {self.name!r} stay private to each process: "
-                f"{quoted(largest)}; only dense parameters and buffers that loading leaves as they are can be shared"
+                f"{quoted(largest)}; only parameters and buffers that loading leaves as they are can be shared"
             )
         for text in texts:
             warnings.warn(text, stacklevel=4)

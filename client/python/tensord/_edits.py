@@ -8,16 +8,23 @@ import torch
 from torch import nn
 
 from tensord._places import filled, places_of, runs_code_on_load
+from tensord._subclasses import leaves_of
 from tensord._torch_memory import address_of, extent_of, has_copied_pages, is_plain, same_bits
 
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Collection, Iterator
 
     from tensord._weights import Weights
 
 _SAMPLES_PER_AXIS = 4
 # What merging an adapter and taking it out again may leave, in units of the last place of the largest sample.
 _ROUNDING = 16
+
+
+def _leaves_of_parameters(module: nn.Module) -> Iterator[tuple[tuple[str, int], torch.Tensor, torch.Tensor]]:
+    for place, tensor in filled(places_of(module)):
+        for number, leaf in enumerate(leaves_of(tensor) if isinstance(tensor, nn.Parameter) else ()):
+            yield (place.key, number), tensor, leaf
 
 
 class Edits:
@@ -27,27 +34,28 @@ class Edits:
         self._bundle = weights.bundle
         # By key, the bytes of the parameters that the module's own code wrote to while it was loaded.
         self.written: dict[str, int] = {}
-        # By the module's key, a parameter's address and its key in the bundle.
-        self._sources: dict[str, tuple[int, str]] = {}
+        # By the module's key and the leaf's number, a parameter's address and its key in the bundle.
+        self._sources: dict[tuple[str, int], tuple[int, str]] = {}
         keys, has_code = weights.keys_by_extent(), runs_code_on_load(module)
-        for place, tensor in filled(places_of(module)):
-            if not isinstance(tensor, nn.Parameter) or (key := keys.pop(extent_of(tensor), None)) is None:
+        for at, _, tensor in _leaves_of_parameters(module):
+            if (key := keys.pop(extent_of(tensor), None)) is None:
                 continue
             is_changed = has_code and self._differs(tensor, address_of(tensor), key, may_be_rounded=False)
             if is_changed or (has_code and has_copied_pages(tensor)):
-                self.written[place.key] = tensor.nbytes
+                self.written[at[0]] = self.written.get(at[0], 0) + tensor.nbytes
             if not is_changed:
-                self._sources[place.key] = address_of(tensor), key
+                self._sources[at] = address_of(tensor), key
 
     def find(self, module: nn.Module, adapted: Collection[int]) -> list[str]:
         """`adapted` has the ids of the parameters that still have an adapter. Training is meant to be overwritten."""
-        return [
-            place.key
-            for place, tensor in filled(places_of(module))
-            if place.key in self._sources
-            and not tensor.requires_grad
-            and self._differs(tensor, *self._sources[place.key], may_be_rounded=id(tensor) in adapted)
-        ]
+        edited = (
+            at[0]
+            for at, parameter, leaf in _leaves_of_parameters(module)
+            if at in self._sources
+            and not parameter.requires_grad
+            and self._differs(leaf, *self._sources[at], may_be_rounded=id(parameter) in adapted)
+        )
+        return list(dict.fromkeys(edited))
 
     def _differs(self, tensor: torch.Tensor, address: int, key: str, *, may_be_rounded: bool) -> bool:
         if not (is_plain(tensor) and tensor.is_cpu):

@@ -13,6 +13,7 @@ from torch import nn
 
 from tensord._errors import InvalidArgument, Unsupported
 from tensord._places import Place, filled, listed, places_of, quoted, runs_code_on_load
+from tensord._subclasses import is_wrapper, leaves_of
 from tensord._torch_memory import address_of, is_plain, private_copy, same_bits, same_memory, tensors_within
 from tensord._weights import as_they_are
 
@@ -35,7 +36,14 @@ class Reading:
 
 
 def _described(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    wrapper = f"{type(tensor).__name__} of " if is_wrapper(tensor) else ""
+    return f"{wrapper}{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _can_take_over(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """A wrapper has all but these in its attributes."""
+    alike = (old.shape, old.stride(), old.dtype, old.device) == (new.shape, new.stride(), new.dtype, new.device)
+    return alike and is_wrapper(old) and type(old) is type(new) and bool(vars(new))
 
 
 def _is_extra_state(key: str) -> bool:
@@ -137,7 +145,9 @@ class Load:
                 any_float = not self._is_update and given.is_floating_point() and own.is_floating_point()
                 # load_state_dict takes one element for a scalar.
                 same_shape = given.shape == own.shape or (given.shape, own.shape) == ((1,), ())
-                if not same_shape or not (given.dtype == own.dtype or any_float):
+                # Assigning would make a quantised layer a plain one, and the reverse is a choice only at the start.
+                same_kind = type(given) is type(own) or not (is_wrapper(own) or (is_wrapper(given) and self._is_update))
+                if not (same_shape and same_kind and (given.dtype == own.dtype or any_float)):
                     unlike.append((place.key, given, _described(own)))
         ties = self._ties() if self._is_update else []
         untied = [(keys[0], key) for keys in ties for key in keys[1:] if state.get(key) is not state.get(keys[0])]
@@ -168,6 +178,8 @@ class Load:
                 if self._is_update
                 else "put weights that fit, remove the name so that it is made afresh, or choose another name"
             )
+            if any(is_wrapper(new) != (" of " in old) for _, new, old in unlike):
+                cure = f"quantise the weights as the module is before they are published; {cure}"
             raise InvalidArgument(f"{self._weights} does not fit the module: it {', and '.join(faults)}; {cure}")
 
     def _prepare(self, old_addresses: Collection[int]) -> None:
@@ -269,9 +281,12 @@ class Load:
                 if self._is_update and not old.is_inference():
                     # For autograd, and for caches that watch their weight's version.
                     torch.autograd.graph.increment_version(old)
+            elif _can_take_over(old, new):
+                vars(old).update(vars(new))
+                wanted = old
             else:
                 # A tensor cannot leave the meta device in place.
-                vars(new).update(vars(old) | vars(new) if old.is_meta else {})
+                vars(new).update(vars(old) | vars(new) if old.is_meta and not is_wrapper(old) else {})
                 wanted = new
             successors.setdefault(id(old), wanted)
             if wanted is not new:
@@ -287,17 +302,18 @@ class Load:
         shared = self._weights.unwritten_addresses()
         counted = set()
         for place, tensor in filled(places):
-            if tensor.is_meta or not is_plain(tensor) or id(tensor) in counted:
+            if tensor.is_meta or not (is_plain(tensor) or is_wrapper(tensor)) or id(tensor) in counted:
                 continue
             counted.add(id(tensor))
             if not self._is_update and isinstance(tensor, nn.Parameter):
                 tensor.requires_grad_(False)
-            if tensor.device != self._weights.device:
+            if is_plain(tensor) and tensor.device != self._weights.device:
                 tensor.data = tensor.to(self._weights.device)
-            if place.is_required and tensor.numel() and address_of(tensor) not in shared:
-                self.private[place.key] = tensor.nbytes
+            size = sum(leaf.nbytes for leaf in leaves_of(tensor) if is_plain(leaf) and address_of(leaf) not in shared)
+            if place.is_required and size:
+                self.private[place.key] = size
         for key, value in self.own_state.items():
-            if is_plain(value) or _is_extra_state(key):
+            if is_plain(value) or is_wrapper(value) or _is_extra_state(key):
                 continue
             if size := sum(tensor.numel() * tensor.element_size() for tensor in tensors_within(value, {})):
                 self.private[key] = size

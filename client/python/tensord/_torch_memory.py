@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from tensord._subclasses import leaves_of, wrap_alike
+
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
@@ -63,6 +65,8 @@ def has_copied_pages(tensor: torch.Tensor) -> bool:
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if wrap_alike(a, b):
+        return all(map(same_memory, leaves_of(a), leaves_of(b)))
     extent = extent_of(a)
     return a is b or (extent is not None and extent == extent_of(b))
 
@@ -70,6 +74,8 @@ def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if same_memory(a, b):
         return True
+    if wrap_alike(a, b):
+        return all(map(same_bits, leaves_of(a), leaves_of(b)))
     if not (is_plain(a) and is_plain(b)) or a.is_meta or (a.dtype, a.shape, a.device) != (b.dtype, b.shape, b.device):
         return False
     if a.is_cpu:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord._scoped import Scoped
+from tensord._subclasses import leaves_of
 from tensord._torch_memory import is_plain
 
 if TYPE_CHECKING:
@@ -39,9 +40,10 @@ def _flattened(values: Any) -> Iterator[Any]:
         yield values
 
 
-def _storage_of(tensor: torch.Tensor) -> StorageWeakRef | None:
+def _storages_of(tensor: torch.Tensor) -> list[StorageWeakRef | None]:
+    """None stands for data that cannot be followed."""
     with torch._C.DisableTorchFunction():
-        return StorageWeakRef(tensor.untyped_storage()) if is_plain(tensor) else None
+        return [StorageWeakRef(leaf.untyped_storage()) if is_plain(leaf) else None for leaf in leaves_of(tensor)]
 
 
 def _random_state() -> bytes:
@@ -181,12 +183,11 @@ class Trace:
         return result
 
     def _device_of(self, tensor: torch.Tensor) -> torch.device | None:
-        storage = _storage_of(tensor)
-        return None if storage is None else self._blanks.get(storage)
+        return next((self._blanks[storage] for storage in _storages_of(tensor) if storage in self._blanks), None)
 
     def _mark(self, tensors: list[torch.Tensor], device: torch.device) -> None:
-        for tensor in tensors:
-            if (storage := _storage_of(tensor)) is None:
+        for storage in (storage for tensor in tensors for storage in _storages_of(tensor)):
+            if storage is None:
                 self.spoiled = True
             else:
                 self._blanks.setdefault(storage, device)

@@ -10,6 +10,7 @@ import torch
 
 from tensord._loading import load_into
 from tensord._places import filled, places_of, runs_code_on_load
+from tensord._subclasses import is_wrapper
 from tensord._torch_memory import REGISTRIES, address_of, is_plain, private_copy, same_bits
 from tensord._weights import Weights
 
@@ -46,6 +47,7 @@ def undone_on_failure(
     """`state` is the module's state dict, and `shared` has the addresses of its tensors in the daemon."""
     layers = list(module.modules())
     tables = [vars(layer) for layer in layers] + [getattr(layer, name) for layer in layers for name in REGISTRIES]
+    tables += [vars(tensor) for _, tensor in filled(places_of(module)) if is_wrapper(tensor)]
     entries = [(table, dict(table.items())) for table in tables]
     tensors = [(tensor, tensor.detach()) for _, tensor in filled(places_of(module)) if is_plain(tensor)]
     # Only the module's own code writes in place, or to other objects.

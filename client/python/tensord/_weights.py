@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import re
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,11 @@ import torch
 from tensord._bundle import Bundle
 from tensord._errors import InvalidArgument, Unsupported
 from tensord._places import filled, places_of
+from tensord._subclasses import Descriptions, is_wrapper
 from tensord._torch_memory import address_of, extent_of, is_plain
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Iterable, Mapping, Sequence
 
     from torch import nn
 
@@ -29,7 +31,7 @@ MADE_META = {_MADE: "1"}
 _SERIALIZED = "@torch.save"
 
 
-def state_of(module: nn.Module) -> dict[str, torch.Tensor]:
+def state_of(module: nn.Module, *, whole: bool = False) -> dict[str, torch.Tensor]:
     """Its state dict and its other buffers, as tensors that can be put."""
     places = filled(places_of(module))
     state = dict(module.state_dict())
@@ -41,13 +43,31 @@ def state_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
     device = next((tensor.device for _, tensor in places if not tensor.is_meta), None)
     registered = {place.key for place, _ in places}
-    tensors = {}
+    return {
+        key: tensor if key in registered or tensor.is_meta else tensor.to(device)
+        for key, tensor in entries_of(state, whole=whole).items()
+    }
+
+
+def entries_of(state: Mapping[str, Any], *, whole: bool) -> dict[str, torch.Tensor]:
+    """A state dict as dense tensors. What cannot travel raises Unsupported if `whole`, and is otherwise left out."""
+    descriptions = Descriptions()
+    entries = {}
     for key, value in state.items():
-        if not is_plain(value):
-            tensors[key + _SERIALIZED] = _serialized(value).to(device)
-        else:
-            tensors[key] = value if key in registered or value.is_meta else value.to(device)
-    return tensors
+        if is_plain(value):
+            entries[key] = value
+            continue
+        with contextlib.suppress(*() if whole else (Unsupported,)):
+            if is_wrapper(value) and all(map(is_plain, (parts := descriptions.flattened(key, value)).values())):
+                entries |= parts
+                continue
+        entries[key + _SERIALIZED] = data = _serialized(value)
+        if whole and not data.numel():
+            raise Unsupported(
+                f"{key!r} is a {type(value).__name__}, which torch.load does not read with weights_only=True; "
+                "make it a tensor, or allow its class with torch.serialization.add_safe_globals"
+            )
+    return entries
 
 
 def _serialized(value: object) -> torch.Tensor:
@@ -98,6 +118,10 @@ class Weights:
             elif tensor.numel():
                 stream = io.BytesIO(tensor.cpu().numpy().data)
                 state[key.removesuffix(_SERIALIZED)] = torch.load(stream, weights_only=True)
+        try:
+            Descriptions().rebuild_in(state)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{self} cannot be used: {error}") from error
         found = {key: next((one for one in spellings(key) if one in state), None) for key in keys}
         renamed = {key: state[spelled] for key, spelled in found.items() if spelled is not None}
         taken = set(found.values())
