@@ -87,6 +87,17 @@ void add_pid(CLI::App& app, Arguments& arguments, const std::string& help) {
   app.add_option_function<std::string>("PID", set, help)->type_name("");
 }
 
+void add_dtype(CLI::App& app, Arguments& arguments, const std::string& help) {
+  const auto set = [&arguments](const std::string& word) {
+    for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
+      if (to_string(dtype) == unmark(word)) arguments.dtype = dtype;
+    }
+    if (!arguments.dtype)
+      throw CLI::ValidationError("--dtype", cat(quote(unmark(word)), " is not float16, bfloat16, float32 or float64"));
+  };
+  app.add_option_function<std::string>("--dtype", set, help)->type_name("DTYPE");
+}
+
 void add_verbs(CLI::App& app, Arguments& arguments) {
   const auto add = [&](Verb verb, const char* name, const char* help) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help)->group("Verbs");
@@ -119,6 +130,7 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   add_text(put, "NAME", arguments.name, "The name to publish")->required();
   add_text(put, "FILE", arguments.file, "A .safetensors or .npy file, a sharded index or a model's folder")->required();
   add_text(put, "--pool", arguments.pool, "The pool to load into")->check(refuse_empty)->type_name("POOL");
+  add_dtype(put, arguments, "Convert floats to float16, bfloat16, float32 or float64");
   add_seconds(put, "--ttl", arguments.ttl, false, "Remove the name after this long");
   CLI::Option* evictable =
       put.add_flag("--evictable", arguments.evictable, "Let the daemon remove it for room, while nobody holds it");

@@ -21,6 +21,7 @@ struct Arguments {
   std::string prefix;
   std::string file;
   std::string pool;
+  std::optional<DType> dtype;
   std::int32_t pid = 0;
   Seconds timeout{0};
   Seconds ttl = kForever;

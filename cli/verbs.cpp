@@ -79,8 +79,11 @@ Transfer put(const Client& client, const Arguments& arguments) {
                             .progress = [&bar](std::uint64_t done, std::uint64_t total) { bar.update(done, total); },
                             .ttl = arguments.ttl,
                             .evictable = arguments.evictable};
-  return describe_transfer(Transfer::Direction::stored, arguments,
-                           client.load(arguments.name, arguments.file, options, Persist{arguments.persist}));
+  const Persist persist{arguments.persist};
+  const Value value = arguments.dtype
+                          ? client.load_as(arguments.name, arguments.file, *arguments.dtype, options, persist)
+                          : client.load(arguments.name, arguments.file, options, persist);
+  return describe_transfer(Transfer::Direction::stored, arguments, value);
 }
 
 Transfer get(const Client& client, const Arguments& arguments) {

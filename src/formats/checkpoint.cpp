@@ -10,6 +10,7 @@
 #include "formats/recognize.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/shard_index.hpp"
+#include "tensor/convert.hpp"
 
 namespace tensord::formats {
 namespace {
@@ -26,32 +27,22 @@ std::string entry_file_of(const std::string& path) {
   return fs::is_directory(absolute, error) ? find_entry_file(absolute) : absolute;
 }
 
-// FNV-1a. Unlike std::hash, it is the same in every build, as fingerprints from different processes must be.
-class StampHash {
- public:
-  void add(const FileStamp& stamp) {
-    for (const std::uint64_t field : {stamp.inode, stamp.size, stamp.modified_ns, stamp.changed_ns}) {
-      for (unsigned shift = 0; shift < 64; shift += 8) hash_ = (hash_ ^ (field >> shift & 0xff)) * 0x100000001b3;
-    }
-  }
-
-  [[nodiscard]] std::string text() const { return std::to_string(hash_); }
-
- private:
-  std::uint64_t hash_ = 0xcbf29ce484222325;
-};
+// The same order of elements, which in a .npy file may be by columns.
+Layout retyped(const Layout& dense, DType dtype) {
+  Layout by_rows(dtype, dense.shape());
+  if (dense.contiguous()) return by_rows;
+  std::vector<std::int64_t> strides = dense.strides().to_vector();
+  for (std::int64_t& stride : strides) stride = stride / dense.item_size() * by_rows.item_size();
+  return {dtype, dense.shape(), strides, 0};
+}
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& path) {
+Checkpoint::Checkpoint(const std::string& path, std::optional<DType> dtype) : dtype_(dtype) {
+  if (dtype) require_convertible(*dtype);
   const InputFile entry(entry_file_of(path));
-  path_ = fs::path(entry.path()).lexically_normal();
-  std::error_code nameless;  // As a memfd below /proc/self/fd is.
-  real_path_ = fs::canonical(entry.path(), nameless);
-  if (nameless) real_path_ = path_;
-  from_folder_ = fs::is_directory(path, nameless);
-
-  StampHash hash;
+  std::error_code ignored;
+  origin_ = Origin(entry, fs::is_directory(path, ignored), dtype);
   switch (recognize(entry)) {
     case Format::safetensors: add_file(entry, read_safetensors_header(entry)); break;
     case Format::npy:
@@ -60,21 +51,20 @@ Checkpoint::Checkpoint(const std::string& path) {
       break;
     case Format::shard_index:
       add_shards(entry);
-      hash.add(entry.stamp());
+      origin_.add(entry.stamp());
       break;
   }
-  for (const Source& source : sources_) hash.add(source.stamp);
-  fingerprint_ = hash.text();
-}
-
-bool Checkpoint::is_in_place_of(const std::string& path, const std::string& real_path) const {
-  if (path == path_ || real_path == real_path_) return true;
-  return from_folder_ && (path == other_form_of(path_) || real_path == other_form_of(real_path_));
+  for (const Source& source : sources_) origin_.add(source.stamp);
 }
 
 void Checkpoint::add_file(const InputFile& file, FileHeader header) {
   const std::size_t first = tensors_.size();
   for (StoredTensor& tensor : header.tensors) {
+    const DType in_file = dtypes_in_files_.emplace_back(tensor.layout.dtype());
+    if (dtype_ && in_file != *dtype_ && is_convertible(in_file)) {
+      tensor.layout = retyped(tensor.layout, *dtype_);
+      origin_.note_conversion();
+    }
     const std::uint64_t offset = round_up(buffer_size_, kAlignment);
     buffer_size_ = offset + tensor.layout.nbytes();
     if (buffer_size_ > kMaxBytes) file.reject("the tensors take more than ", format_bytes(kMaxBytes));

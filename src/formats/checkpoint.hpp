@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "formats/input_file.hpp"
+#include "formats/origin.hpp"
 #include "tensor/layout.hpp"
 
 namespace tensord::formats {
@@ -25,8 +26,8 @@ class Checkpoint {
  public:
   using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
-  // Checks every header, and reads no tensor's data.
-  explicit Checkpoint(const std::string& path);
+  // Checks every header, and reads no tensor's data. With a dtype, floats are converted to it as they are read.
+  explicit Checkpoint(const std::string& path, std::optional<DType> dtype = {});
 
   // False for .npy, which holds one tensor with the key "".
   [[nodiscard]] bool is_bundle() const { return is_bundle_; }
@@ -36,15 +37,7 @@ class Checkpoint {
   [[nodiscard]] const std::map<std::string, std::string>& meta() const { return meta_; }
   [[nodiscard]] std::uint64_t buffer_size() const { return buffer_size_; }
 
-  // The index or the single file, also when a folder was given: absolute and lexically normal.
-  [[nodiscard]] const std::string& path() const { return path_; }
-  // The same with symbolic links resolved.
-  [[nodiscard]] const std::string& real_path() const { return real_path_; }
-  // Whether an earlier checkpoint with these two paths lay in the same place. A folder's model stays in its place when
-  // it is saved again with or without shards.
-  [[nodiscard]] bool is_in_place_of(const std::string& path, const std::string& real_path) const;
-  // Equal for these same files, unchanged, by whatever path or mount they are reached.
-  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
+  [[nodiscard]] const Origin& origin() const { return origin_; }
 
   // Fills buffer_size() bytes: the tensors, and zeros between them. Fails with Code::changed when a file is no longer
   // the one whose header was checked. `progress` may be empty, and may throw to cancel. It is called from several
@@ -73,14 +66,13 @@ class Checkpoint {
   void add_shards(const InputFile& index_file);
 
   bool is_bundle_ = true;
-  bool from_folder_ = false;
+  std::optional<DType> dtype_;
   std::vector<StoredTensor> tensors_;
+  std::vector<DType> dtypes_in_files_;  // One for each of those.
   std::vector<Source> sources_;
   std::map<std::string, std::string> meta_;
   std::uint64_t buffer_size_ = 0;
-  std::string path_;
-  std::string real_path_;
-  std::string fingerprint_;
+  Origin origin_;
 };
 
 }  // namespace tensord::formats

@@ -152,7 +152,8 @@ std::optional<fs::path> current_snapshot(const fs::path& folder) {
   for (const std::string_view ending : {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".npz"}) {
     if (const Names others = ending_in(names, ending); !others.empty()) {
       fail_load(Code::not_found, folder, "the folder has no .safetensors file, only ", listed(others),
-                "; download the model as safetensors, or convert it");
+                "; download the model as safetensors, or convert it",
+                ending == ".bin" || ending.starts_with(".pt") ? ", or give that file to Python's client.load" : "");
     }
   }
   fail_load(Code::not_found, folder, "the folder has no .safetensors file or index; give a file or a folder that has ",

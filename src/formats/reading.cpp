@@ -2,6 +2,7 @@
 #include <atomic>
 #include <climits>
 #include <cstring>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -9,6 +10,7 @@
 #include "base/parallel.hpp"
 #include "base/sizes.hpp"
 #include "formats/checkpoint.hpp"
+#include "tensor/convert.hpp"
 
 namespace tensord::formats {
 namespace {
@@ -17,6 +19,8 @@ namespace {
 constexpr std::uint64_t kChunkBytes = 4 * kMiB;
 // More threads than this only compete for the memory bus.
 constexpr unsigned kMaxThreads = 8;
+// What is converted passes through this much memory, which stays in the core's cache.
+constexpr std::uint64_t kScratchBytes = 96 * kKiB;
 static_assert(kChunkBytes + IOV_MAX * kAlignment <= Checkpoint::kLongestPiece);
 
 template <class Word>
@@ -51,12 +55,24 @@ class Checkpoint::Reading {
   }
 
  private:
-  // Consecutive bytes of one file, which one system call spreads over their places in the buffer.
+  // A part of one tensor, by its place in the buffer.
+  struct Piece : ByteRange {
+    DType dtype;
+    DType dtype_in_file;
+
+    [[nodiscard]] bool is_converted() const { return dtype != dtype_in_file; }
+    [[nodiscard]] std::uint64_t size_in_file() const {
+      return is_converted() ? size() / (bits_of(dtype) / 8) * (bits_of(dtype_in_file) / 8) : size();
+    }
+  };
+
+  // Consecutive bytes of one file. Unless they are converted, one system call spreads them over their places.
   struct Chunk {
     std::size_t source;
     std::uint64_t file_offset;
     std::uint64_t size = 0;
-    std::vector<ByteRange> pieces;
+    std::uint64_t size_in_file = 0;
+    std::vector<Piece> pieces;
     std::uint64_t padded_end = 0;
   };
 
@@ -71,16 +87,21 @@ class Checkpoint::Reading {
     std::uint64_t file_offset = source.data_start;
     Chunk* chunk = nullptr;
     for (std::size_t at = source.first_tensor; at < source.end_tensor; ++at) {
-      for (ByteRange rest = checkpoint_.tensors_[at].layout.extent(); !rest.empty();) {
-        if (chunk == nullptr || chunk->size == kChunkBytes || chunk->pieces.size() == IOV_MAX) {
+      const Layout& layout = checkpoint_.tensors_[at].layout;
+      const DType in_file = checkpoint_.dtypes_in_files_[at];
+      const std::uint64_t unit = layout.dtype() == in_file ? 1 : layout.item_size();
+      for (ByteRange rest = layout.extent(); !rest.empty();) {
+        if (chunk == nullptr || chunk->size + unit > kChunkBytes || chunk->pieces.size() == IOV_MAX) {
           chunk = &chunks_.emplace_back(Chunk{index, file_offset});
           ++files_[index].chunks_left;
         }
-        const std::uint64_t size = std::min(rest.size(), kChunkBytes - chunk->size);
-        chunk->pieces.push_back({rest.begin, rest.begin + size});
+        const std::uint64_t size = std::min(rest.size(), round_down(kChunkBytes - chunk->size, unit));
+        const Piece piece{{rest.begin, rest.begin + size}, layout.dtype(), in_file};
+        chunk->pieces.push_back(piece);
         chunk->size += size;
+        chunk->size_in_file += piece.size_in_file();
         rest.begin += size;
-        file_offset += size;
+        file_offset += piece.size_in_file();
         chunk->padded_end =
             rest.empty() ? std::min(round_up(rest.end, kAlignment), checkpoint_.buffer_size_) : rest.begin;
       }
@@ -88,17 +109,40 @@ class Checkpoint::Reading {
     total_ += file_offset - source.data_start;
   }
 
+  static void read_converted(std::byte* place, const Piece& piece, const InputFile& file, std::uint64_t file_offset,
+                             std::size_t swap_width) {
+    const std::uint64_t total = piece.size_in_file();
+    const auto scratch = std::make_unique_for_overwrite<std::byte[]>(std::min(total, kScratchBytes));
+    for (std::uint64_t done = 0; done < total; done += kScratchBytes) {
+      const std::span bytes(scratch.get(), std::min(kScratchBytes, total - done));
+      file.read_scattered(file_offset + done, {{bytes.data(), bytes.size()}});
+      swap_byte_order(bytes, swap_width);
+      const std::uint64_t elements = bytes.size() / (bits_of(piece.dtype_in_file) / 8);
+      convert({place, piece.dtype, bytes.data(), piece.dtype_in_file, elements});
+      place += elements * (bits_of(piece.dtype) / 8);
+    }
+  }
+
   // `place` is where the chunk's first byte goes.
   static void fill(std::byte* place, const Chunk& chunk, const InputFile& file, std::size_t swap_width) {
     const std::uint64_t first = chunk.pieces.front().begin;
-    std::vector<iovec> places;
-    places.reserve(chunk.pieces.size());
-    for (const ByteRange piece : chunk.pieces) places.push_back({place + (piece.begin - first), piece.size()});
-    file.read_scattered(chunk.file_offset, std::move(places));
+    std::uint64_t file_offset = chunk.file_offset;
+    for (auto piece = chunk.pieces.begin(); piece != chunk.pieces.end();) {
+      const std::uint64_t start = file_offset;
+      std::vector<iovec> places;
+      for (; piece != chunk.pieces.end() && !piece->is_converted(); file_offset += piece++->size())
+        places.push_back({place + (piece->begin - first), piece->size()});
+      if (!places.empty()) {
+        file.read_scattered(start, std::move(places));
+        continue;
+      }
+      read_converted(place + (piece->begin - first), *piece, file, start, swap_width);
+      file_offset += piece++->size_in_file();
+    }
     for (std::size_t at = 0; at < chunk.pieces.size(); ++at) {
-      const ByteRange piece = chunk.pieces[at];
+      const Piece& piece = chunk.pieces[at];
       const std::uint64_t next = at + 1 < chunk.pieces.size() ? chunk.pieces[at + 1].begin : chunk.padded_end;
-      swap_byte_order({place + (piece.begin - first), piece.size()}, swap_width);
+      if (!piece.is_converted()) swap_byte_order({place + (piece.begin - first), piece.size()}, swap_width);
       std::fill(place + (piece.end - first), place + (next - first), std::byte{0});
     }
   }
@@ -114,7 +158,7 @@ class Checkpoint::Reading {
       shared.file->require_unchanged();
       shared.file.reset();
     }
-    report(chunk.size);
+    report(chunk.size_in_file);
   }
 
   void report(std::uint64_t bytes) {

@@ -14,7 +14,9 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kSpace = " \t\r\n";
 constexpr std::string_view kFromTorch =
-    "use the model's .safetensors file, or convert it with safetensors.torch.save_file";
+    "load it with Python's client.load, which uses torch.load(weights_only=True), or use the model's .safetensors "
+    "file, "
+    "or convert it with safetensors.torch.save_file";
 constexpr std::string_view kFromNumpy = "convert it with safetensors.numpy.save_file(dict(numpy.load(FILE)), NEW_FILE)";
 
 struct Signature {

@@ -126,9 +126,9 @@ TEST_F(Shards, AreFoundInAHuggingFaceCache) {
     fs::create_symlink(cat("../../blobs/", blobs), dir_ / cat("cache/snapshots/new/", name));
   }
   const Checkpoint checkpoint(dir_ / "cache/blobs/../snapshots/./new/");
-  EXPECT_EQ(checkpoint.path(), dir_ / cat("cache/snapshots/new/", kIndex));
-  EXPECT_EQ(checkpoint.real_path(), fs::canonical(dir_ / "cache/blobs/1"));
-  EXPECT_EQ(load(checkpoint.path()), all_);
+  EXPECT_EQ(checkpoint.origin().path(), dir_ / cat("cache/snapshots/new/", kIndex));
+  EXPECT_EQ(checkpoint.origin().real_path(), fs::canonical(dir_ / "cache/blobs/1"));
+  EXPECT_EQ(load(checkpoint.origin().path()), all_);
   EXPECT_EQ(load(dir_ / "cache"), all_);
 
   fs::create_directories(dir_ / "cache/snapshots/abandoned");
@@ -138,10 +138,10 @@ TEST_F(Shards, AreFoundInAHuggingFaceCache) {
 }
 
 TEST_F(Shards, TheFingerprintFollowsTheFilesAndNotTheirPath) {
-  const std::string first = Checkpoint(dir_ / kIndex).fingerprint();
+  const std::string first = Checkpoint(dir_ / kIndex).origin().fingerprint();
   const TempDir elsewhere;
   fs::create_directory_symlink(dir_.path(), elsewhere / "link");
-  EXPECT_EQ(Checkpoint(elsewhere / "link").fingerprint(), first);
+  EXPECT_EQ(Checkpoint(elsewhere / "link").origin().fingerprint(), first);
 
   // The same size and, as after `cp -p`, the same modification time, within one tick of the clock.
   std::string previous = first;
@@ -149,7 +149,7 @@ TEST_F(Shards, TheFingerprintFollowsTheFilesAndNotTheirPath) {
     const auto modified = fs::last_write_time(dir_ / name);
     dir_.write(name, read_file(dir_ / name));
     fs::last_write_time(dir_ / name, modified);
-    const std::string next = Checkpoint(dir_ / kIndex).fingerprint();
+    const std::string next = Checkpoint(dir_ / kIndex).origin().fingerprint();
     EXPECT_NE(next, std::exchange(previous, next));
   }
 }
@@ -159,7 +159,7 @@ TEST_F(Shards, ARelativePathOutlastsAChangeOfDirectory) {
   fs::current_path(dir_.path());
   const Checkpoint checkpoint("./m-1.safetensors");
   fs::current_path(before);
-  EXPECT_EQ(checkpoint.path(), fs::canonical(dir_ / "m-1.safetensors"));
+  EXPECT_EQ(checkpoint.origin().path(), fs::canonical(dir_ / "m-1.safetensors"));
   EXPECT_EQ(read_buffer(checkpoint), "one");
 }
 

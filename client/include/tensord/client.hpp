@@ -61,6 +61,10 @@ class TENSORD_API Client {
   /// without reading when the name came from these same files, and publishes a new revision when they have changed.
   Value load(std::string_view name, const std::string& path, const LoadOptions& options = {}) const;
   Value load(std::string_view name, const std::string& path, const LoadOptions& options, Persist persist) const;
+  /// `load`, converting tensors of float16, bfloat16, float32 and float64 to this one of the four as they are read,
+  /// with torch's rounding. For `if_different`, the same files with another dtype are another source.
+  Value load_as(std::string_view name, const std::string& path, DType dtype, const LoadOptions& options = {},
+                Persist persist = Persist::no) const;
   /// Those who got the value keep it. Throws `not_found`.
   void remove(std::string_view name) const;
   [[nodiscard]] bool contains(std::string_view name) const;

@@ -516,6 +516,10 @@ TENSORD_API tensord_code tensord_client_get_or_put(const tensord_client* client,
                                                    tensord_value** result);
 TENSORD_API tensord_code tensord_client_load(const tensord_client* client, const char* name, const char* path,
                                              const tensord_load_options* options, tensord_value** result);
+/* Converts tensors of float16, bfloat16, float32 and float64 to this one of the four as they are read. */
+TENSORD_API tensord_code tensord_client_load_as(const tensord_client* client, const char* name, const char* path,
+                                                tensord_dtype dtype, const tensord_load_options* options,
+                                                tensord_value** result);
 TENSORD_API tensord_code tensord_client_remove(const tensord_client* client, const char* name);
 TENSORD_API tensord_code tensord_client_contains(const tensord_client* client, const char* name, bool* contains);
 TENSORD_API tensord_code tensord_client_peek(const tensord_client* client, const char* name, tensord_value** result);
@@ -550,6 +554,9 @@ TENSORD_API tensord_code tensord_client_get_or_put_persistent(const tensord_clie
 TENSORD_API tensord_code tensord_client_load_persistent(const tensord_client* client, const char* name,
                                                         const char* path, const tensord_load_options* options,
                                                         tensord_value** result);
+TENSORD_API tensord_code tensord_client_load_as_persistent(const tensord_client* client, const char* name,
+                                                           const char* path, tensord_dtype dtype,
+                                                           const tensord_load_options* options, tensord_value** result);
 
 TENSORD_API tensord_code tensord_client_share(const tensord_client* client, const tensord_value* value,
                                               const tensord_share_options* options, char** ticket);

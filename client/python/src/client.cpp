@@ -4,6 +4,7 @@
 
 #include "attempt.hpp"
 #include "bindings.hpp"
+#include "load/load.hpp"
 #include "session/client_state.hpp"
 #include "values/outgoing.hpp"
 
@@ -88,7 +89,7 @@ nb::list get_many(const Client& client, const nb::list& names) {
 
 nb::object get_or_put(const Client& client, nb::handle name, const nb::callable& make, nb::handle timeout,
                       std::uint64_t newer_than, nb::handle meta, nb::handle ttl, bool evictable, bool persist,
-                      bool writable, const nb::tuple& where) {
+                      bool writable, const nb::tuple& where, const std::string& fingerprint) {
   const GetOrPutOptions options{.timeout = seconds_argument(timeout),
                                 .put = put_options(meta, true, ttl, evictable, writable, where),
                                 .newer_than = newer_than};
@@ -97,26 +98,63 @@ nb::object get_or_put(const Client& client, nb::handle name, const nb::callable&
     const WithGil gil;
     return made = value_argument(make());
   };
-  return to_python(
-      publish([&, text = name_of(name)] { return client.get_or_put(text, make_value, options, Persist{persist}); },
-              [&] { update_arrays(made); }));
+  return to_python(publish(
+      [&, text = name_of(name)] {
+        return detail::get_or_put(detail::ClientState::of(client), text, make_value, options, Persist{persist},
+                                  fingerprint);
+      },
+      [&] { update_arrays(made); }));
+}
+
+LoadOptions load_options(int if_different, bool reload, nb::handle timeout, nb::handle ttl, bool evictable,
+                         const nb::tuple& where) {
+  return {.if_different = static_cast<IfDifferent>(if_different),
+          .reload = reload,
+          .timeout = seconds_argument(timeout),
+          .placement = placement_argument(where),
+          .ttl = seconds_argument(ttl),
+          .evictable = evictable};
+}
+
+std::optional<DType> optional_dtype(nb::handle dtype) {
+  return dtype.is_none() ? std::nullopt : std::optional(dtype_argument(dtype));
 }
 
 nb::object load(const Client& client, nb::handle name, const nb::bytes& path, int if_different, bool reload,
                 nb::handle timeout, nb::handle progress, nb::handle ttl, bool evictable, bool persist,
-                const nb::tuple& where) {
-  LoadOptions options{static_cast<IfDifferent>(if_different), reload, seconds_argument(timeout),
-                      placement_argument(where)};
-  options.ttl = seconds_argument(ttl);
-  options.evictable = evictable;
+                const nb::tuple& where, nb::handle dtype) {
+  LoadOptions options = load_options(if_different, reload, timeout, ttl, evictable, where);
   if (!progress.is_none()) {
     options.progress = [progress](std::uint64_t done, std::uint64_t total) {
       const WithGil gil;
       progress(done, total);
     };
   }
-  return to_python(without_gil(
-      [&, text = name_of(name), file = path_of(path)] { return client.load(text, file, options, Persist{persist}); }));
+  return to_python(without_gil([&, text = name_of(name), file = path_of(path), as = optional_dtype(dtype)] {
+    return as ? client.load_as(text, file, *as, options, Persist{persist})
+              : client.load(text, file, options, Persist{persist});
+  }));
+}
+
+nb::object load_foreign(const Client& client, nb::handle name, const std::vector<nb::bytes>& paths,
+                        const nb::callable& read, int if_different, bool reload, nb::handle timeout, nb::handle ttl,
+                        bool evictable, bool persist, const nb::tuple& where, nb::handle dtype) {
+  const LoadOptions options = load_options(if_different, reload, timeout, ttl, evictable, where);
+  Value made = Bundle();
+  detail::ForeignFiles files{.dtype = optional_dtype(dtype), .read = [&] {
+                               const WithGil gil;
+                               return made = value_argument(read());
+                             }};
+  for (const nb::bytes& path : paths) files.paths.push_back(path_of(path));
+  return to_python(without_gil([&, text = name_of(name)] {
+    return detail::load_foreign(detail::ClientState::of(client), text, files, options, Persist{persist});
+  }));
+}
+
+nb::tuple provenance(const Client& client, nb::handle name, std::uint64_t revision) {
+  const detail::Provenance found = without_gil(
+      [&, text = name_of(name)] { return detail::provenance_of(detail::ClientState::of(client), text, revision); });
+  return nb::make_tuple(path_to_python(found.path), path_to_python(found.fingerprint));
 }
 
 // The hot path, for a call that gives no placement.
@@ -194,9 +232,12 @@ void bind_names(ClientClass& type) {
       .def("patch", patch, "name"_a.none(), "tensors"_a, "meta"_a.none(), "if_revision"_a.none(), "stream"_a.none(),
            "timeout"_a.none())
       .def("get_or_put", get_or_put, "name"_a.none(), "make"_a, "timeout"_a.none(), "newer_than"_a, "meta"_a.none(),
-           "ttl"_a.none(), "evictable"_a, "persist"_a, "writable"_a, "where"_a)
+           "ttl"_a.none(), "evictable"_a, "persist"_a, "writable"_a, "where"_a, "fingerprint"_a)
       .def("load", load, "name"_a.none(), "path"_a, "if_different"_a, "reload"_a, "timeout"_a.none(),
-           "progress"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a)
+           "progress"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a, "dtype"_a.none())
+      .def("load_foreign", load_foreign, "name"_a.none(), "paths"_a, "read"_a, "if_different"_a, "reload"_a,
+           "timeout"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a, "dtype"_a.none())
+      .def("provenance", provenance, "name"_a.none(), "revision"_a)
       .def(
           "remove",
           [](const Client& client, nb::handle name) {

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/fail.hpp"
 #include "bindings.hpp"
 #include "devices/streams.hpp"
 #include "exported_memory.hpp"
+#include "tensor/convert.hpp"
 #include "tensors/private_view.hpp"
 #include "tensors/tensor_access.hpp"
 
@@ -99,6 +101,20 @@ PyTensor in_buffer_of(const PyTensor& other, nb::handle dtype, nb::handle shape,
   return {detail::make_tensor({storage, std::move(layout), number})};
 }
 
+// Fills each target from its source, converting floats. All are contiguous, and in host memory.
+void convert_into(const nb::list& targets, const nb::list& sources) {
+  std::vector<Conversion> conversions;
+  for (std::size_t index = 0; index < targets.size(); ++index) {
+    const Tensor& to = nb::cast<const PyTensor&>(targets[index]).tensor;
+    const Tensor& from = nb::cast<const PyTensor&>(sources[index]).tensor;
+    if (!to.is_contiguous() || !from.is_contiguous() || to.size() != from.size() || bits_of(to.dtype()) < 8)
+      fail(Code::invalid_argument, "only contiguous tensors of one size can be converted");
+    conversions.push_back({static_cast<std::byte*>(to.mutable_raw_data()), to.dtype(),
+                           static_cast<const std::byte*>(from.raw_data()), from.dtype(), to.size()});
+  }
+  without_gil([&] { convert_all(conversions); });
+}
+
 }  // namespace
 
 nb::object to_python(Value value) {
@@ -129,6 +145,7 @@ void bind_values(nb::module_& module) {
     Tensor bytes = ExportedMemory::at(address, length);
     return bytes ? std::optional(PyTensor{std::move(bytes)}) : std::nullopt;
   });
+  module.def("convert_into", convert_into);
   module.def("from_bytes", from_bytes);
   module.def("in_buffer_of", in_buffer_of);
 }

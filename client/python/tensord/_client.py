@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
-from tensord import _core
+from tensord import _core, _torch_files
 from tensord._errors import Closed, InvalidArgument
+from tensord._progress import terminal_progress
 from tensord._sleepers import run_attempt
+from tensord._staging import float_name
 from tensord._watch import Watch
 
 if TYPE_CHECKING:
@@ -248,7 +252,17 @@ class Client:
             raise InvalidArgument(f"make must be a function that returns the value, not a {type(make).__name__}")
         where = (pool, memory, device, stream, timeout or 0)
         return self._native.get_or_put(
-            name, make, timeout, _revision(newer_than), meta, ttl, bool(evictable), bool(persist), bool(writable), where
+            name,
+            make,
+            timeout,
+            _revision(newer_than),
+            meta,
+            ttl,
+            bool(evictable),
+            bool(persist),
+            bool(writable),
+            where,
+            "",
         )
 
     def load(
@@ -257,6 +271,7 @@ class Client:
         path: str | os.PathLike[str],
         if_different: Literal["error", "keep", "replace"] = "error",
         *,
+        dtype: Any = None,
         reload: bool = False,
         ttl: float | None = None,
         evictable: bool = False,
@@ -268,27 +283,31 @@ class Client:
         stream: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        """Publishes a .safetensors or .npy file, a sharded index or a model's folder, and returns the value.
+        """Publishes a .safetensors, .npy, .pt or .bin file, a sharded index or a model's folder, and returns the value.
 
         It attaches without reading if the name came from these same files, and publishes a new revision if they have
         changed or `reload` is set. `if_different` says what to do with a name that came from elsewhere. `progress` gets
         the bytes read and their total. `timeout` bounds the wait for another process that is loading the name.
+
+        With `dtype`, floats of 16 bits or more are converted to it, and the files count as another source than without.
+        torch's files are read by `torch.load(weights_only=True)`. Without `progress`, a terminal shows a long load's.
         """
         if if_different not in _IF_DIFFERENT:
             raise InvalidArgument(f"if_different must be 'error', 'keep' or 'replace', not {if_different!r}")
         where = (pool, memory, device, stream, timeout or 0)
-        return self._native.load(
-            name,
-            os.fsencode(os.path.expanduser(path)),
-            _IF_DIFFERENT.index(if_different),
-            bool(reload),
-            timeout,
-            progress,
-            ttl,
-            bool(evictable),
-            bool(persist),
-            where,
-        )
+        file, floats = os.path.expanduser(path), float_name(dtype)
+        choice = (_IF_DIFFERENT.index(if_different), bool(reload), timeout)
+        kept = (ttl, bool(evictable), bool(persist))
+        with terminal_progress() if progress is None else contextlib.nullcontext(progress) as report:
+            if not (files := _torch_files.torch_files(os.fsdecode(file))):
+                return self._native.load(name, os.fsencode(file), *choice, report, *kept, where, floats)
+
+            def allocate(size: int) -> Tensor:
+                return self._native.allocate(size, "uint8", False, where)
+
+            read = functools.partial(_torch_files.read, files, floats, allocate, report or (lambda done, total: None))
+            paths = [os.fsencode(one) for one in files]
+            return self._native.load_foreign(name, paths, read, *choice, *kept, where, floats)
 
     def remove(self, name: str) -> None:
         """Removes a name, or raises NotFound. Those who have got its value keep it."""

@@ -475,6 +475,7 @@ class Client:
         persist: bool,
         writable: bool,
         where: _Where,
+        fingerprint: str,
     ) -> Any: ...
     def load(
         self,
@@ -488,7 +489,23 @@ class Client:
         evictable: bool,
         persist: bool,
         where: _Where,
+        dtype: str | None,
     ) -> Any: ...
+    def load_foreign(
+        self,
+        name: str,
+        paths: list[bytes],
+        read: Callable[[], Any],
+        if_different: int,
+        reload: bool,
+        timeout: float | None,
+        ttl: float | None,
+        evictable: bool,
+        persist: bool,
+        where: _Where,
+        dtype: str | None,
+    ) -> Any: ...
+    def provenance(self, name: str, revision: int) -> tuple[bytes, bytes]: ...
     def remove(self, name: str) -> None: ...
     def contains(self, name: str, /) -> bool: ...
     def names(self, prefix: str) -> _Names: ...
@@ -570,6 +587,7 @@ def allocate(shape: int | Sequence[int], dtype: Any, zeroed: bool) -> Tensor: ..
 def save(value: Any, path: bytes) -> None: ...
 def torch_capsules(tensors: Iterable[Tensor], stream_on: Callable[[str], Any], /) -> list[Any]: ...
 def exported_at(address: int, length: int, /) -> Tensor | None: ...
+def convert_into(targets: list[Tensor], sources: list[Tensor], /) -> None: ...
 def from_bytes(data: bytes, shape: Sequence[int], dtype: str, meta: Mapping[str, str], revision: int, /) -> Tensor: ...
 def in_buffer_of(
     other: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int, number: int, /

@@ -11,14 +11,17 @@ import torch
 
 from tensord._bundle import Bundle
 from tensord._errors import InvalidArgument, Unsupported
-from tensord._places import filled, places_of
+from tensord._places import filled, places_of, quoted
+from tensord._staging import FLOATS, Slot, Staging, identity_of, wrapped
 from tensord._subclasses import Descriptions, is_wrapper
 from tensord._torch_memory import address_of, extent_of, is_plain
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping, Sequence
+    from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
     from torch import nn
+
+    from tensord._client import Client
 
     # From a module's key to the keys that a checkpoint may have for it, best first.
     Spellings = Callable[[str], Sequence[str]]
@@ -70,6 +73,19 @@ def entries_of(state: Mapping[str, Any], *, whole: bool) -> dict[str, torch.Tens
     return entries
 
 
+def converted(
+    client: Client, entries: dict[str, torch.Tensor], dtype: str, keys: Collection[str], device: object, timeout: float
+) -> Mapping[str, Any]:
+    """The entries with the floats among `keys` converted. They lie in a pool, by default one of their own device."""
+    for key, tensor in entries.items():
+        wrapped(key, tensor)
+    slots = {key: Slot.of(one, dtype if key in keys else None, identity_of(one)) for key, one in entries.items()}
+    place = device or next((tensor.device for tensor in entries.values()), None)
+    staging = Staging(slots, lambda size: client.empty(size, "uint8", device=place, timeout=timeout))
+    staging.fill(entries)
+    return staging.tensors()
+
+
 def _serialized(value: object) -> torch.Tensor:
     stream = io.BytesIO()
     try:
@@ -108,6 +124,15 @@ class Weights:
     def require_on(self, device: torch.device | None) -> None:
         if device not in (None, self.device):
             raise InvalidArgument(f"{self} is on {self.device}, not on {device}; give each device a name of its own")
+
+    def require_floats(self, dtype: str | None, module: nn.Module) -> None:
+        """That the module's parameters come in the dtype, if one was asked for."""
+        keys = [key for key, _ in module.named_parameters() if key in self.bundle] if dtype else []
+        if others := [key for key in keys if self.bundle[key].dtype in FLOATS.keys() - {dtype}]:
+            raise InvalidArgument(
+                f"{self} has {quoted(others)} as {self.bundle[others[0]].dtype}, not as {dtype}; "
+                "give each dtype a name of its own, or remove the name so that it is made afresh"
+            )
 
     def state(self, keys: Iterable[str], spellings: Spellings) -> dict[str, Any]:
         """All that it has, and under `keys` where it spells those otherwise."""

@@ -15,8 +15,9 @@ from tensord._collate import collate
 from tensord._errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied
 from tensord._loading import Reading
 from tensord._skeleton import build_and_load
+from tensord._staging import float_name
 from tensord._torch_memory import release_heap
-from tensord._weights import MADE_META, Weights, device_of, state_of
+from tensord._weights import MADE_META, Weights, converted, device_of, state_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -35,6 +36,7 @@ def load_module(
     build: Callable[[], _Module],
     *,
     weights: str | os.PathLike[str] | None = None,
+    dtype: str | torch.dtype | None = None,
     device: str | int | torch.device | None = None,
     client: Client | None = None,
     timeout: float | None = None,
@@ -42,9 +44,10 @@ def load_module(
     """Returns the module that `build()` makes, with its parameters and buffers in the daemon under `name`.
 
     If the name is missing, one process runs `build()` and publishes the result, or with `weights` reads that
-    .safetensors file, index or folder, while the others wait for up to `timeout`. Otherwise `build()` supplies only the
-    architecture: its parameters get no memory and no initialisation, and it may be called more than once. In every
-    process the state is then loaded by `load_state_dict(assign=True)`, so the module's hooks run.
+    file, index or folder as `Client.load` does, while the others wait for up to `timeout`. Otherwise `build()` supplies
+    only the architecture: its parameters get no memory and no initialisation, and it may be called more than once. In
+    every process the state is then loaded by `load_state_dict(assign=True)`, so the module's hooks run. With `dtype`,
+    the floats of that state are converted before they are published.
 
     `device` is where the weights go; by default they stay where the name or `build()` has them. Parameters come with
     `requires_grad=False`. Writing to one changes only this process's view on the host, and is a fault on a GPU.
@@ -54,7 +57,7 @@ def load_module(
             f"build must be a function or class that makes the module, not a {type(build).__name__}; "
             "write lambda: Model(...)"
         )
-    place = device_of(device)
+    place, floats = device_of(device), float_name(dtype)
     client = connect() if client is None else client
     made: list[_Module] = []
 
@@ -66,19 +69,23 @@ def load_module(
 
     def make() -> object:
         made.append(build_checked())
-        return state_of(made[-1])
+        entries = state_of(made[-1])
+        if floats is None:
+            return entries
+        return converted(client, entries, floats, made[-1].state_dict().keys(), place, timeout or 0)
 
     def attach(module: _Module, watch: Watch) -> Attachment:
         # Each module gets a mapping of its own, since its hooks may write to it.
         shared = Weights(name, value)
         shared.require_on(place)
+        shared.require_floats(floats, module)
         return Attachment(module, shared, Reading(expects_files=weights is not None), client, watch)
 
     with with_ordinary_tensors():
         if weights is None:
             value = client.get_or_put(name, make, MADE_META, device=place, timeout=timeout)
         else:
-            value = _load(client, name, weights, place, timeout)
+            value = _load(client, name, weights, floats, place, timeout)
         if made:
             module = made.pop()
             attachment = attach(module, contextlib.nullcontext)
@@ -89,12 +96,14 @@ def load_module(
     return module
 
 
-def _load(client: Client, name: str, path: str | os.PathLike[str], device: object, timeout: float | None) -> object:
+def _load(
+    client: Client, name: str, path: str | os.PathLike[str], dtype: str | None, device: object, timeout: float | None
+) -> object:
     """A worker that restarts must come up, also if the file has gone or a newer revision was put by hand."""
     try:
-        return client.load(name, path, device=device, timeout=timeout)
+        return client.load(name, path, dtype=dtype, device=device, timeout=timeout)
     except AlreadyExists:
-        why = f"its weights did not come from {os.fspath(path)!r}"
+        why = f"its weights did not come from {os.fspath(path)!r}" + (f" as {dtype}" if dtype else "")
     except (NotFound, PermissionDenied) as error:
         if name not in client:
             raise

@@ -208,6 +208,22 @@ tensord_code tensord_client_load_persistent(const tensord_client* client, const 
   });
 }
 
+tensord_code tensord_client_load_as(const tensord_client* client, const char* name, const char* path,
+                                    tensord_dtype dtype, const tensord_load_options* options, tensord_value** result) {
+  return produce_handle(result, [&] {
+    return of(client).load_as(need(name, "the name"), need(path, "the path"), to_dtype(dtype), from_c(options));
+  });
+}
+
+tensord_code tensord_client_load_as_persistent(const tensord_client* client, const char* name, const char* path,
+                                               tensord_dtype dtype, const tensord_load_options* options,
+                                               tensord_value** result) {
+  return produce_handle(result, [&] {
+    return of(client).load_as(need(name, "the name"), need(path, "the path"), to_dtype(dtype), from_c(options),
+                              Persist::yes);
+  });
+}
+
 tensord_code tensord_client_remove(const tensord_client* client, const char* name) {
   return attempt([&] { of(client).remove(need(name, "the name")); });
 }

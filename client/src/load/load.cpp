@@ -1,5 +1,7 @@
 // Values that one process makes while the others wait: get_or_put and load.
 
+#include "load/load.hpp"
+
 #include <algorithm>
 
 #include "base/at_exit.hpp"
@@ -13,6 +15,7 @@
 #include "load/making.hpp"
 #include "memory/mappers.hpp"
 #include "session/client_state.hpp"
+#include "tensor/convert.hpp"
 #include "values/outgoing.hpp"
 #include "values/retention.hpp"
 #include "values/value_codec.hpp"
@@ -116,6 +119,10 @@ std::string other_device(const Value& value, const Placement& placement) {
   return satisfies(*detail::state_of(first).storage, device) ? "" : first.device();
 }
 
+wire::Annotations annotations_for(const formats::Origin& origin, Meta meta = {}) {
+  return {std::move(meta), origin.path(), origin.real_path(), origin.fingerprint()};
+}
+
 bool read_and_put(Session& session, const wire::Put& request, const formats::Checkpoint& checkpoint,
                   const LoadOptions& options) {
   const detail::StorageRef buffer = detail::allocate_shared(session, options.placement, checkpoint.buffer_size());
@@ -137,22 +144,29 @@ bool read_and_put(Session& session, const wire::Put& request, const formats::Che
   }
   const Value value = checkpoint.is_bundle() ? Value(detail::TensorAccess::bundle_of_distinct(std::move(entries)))
                                              : Value(entries.front().second);
-  return put_unless_overtaken(
-      session, request, value,
-      {meta_that_fits(checkpoint.meta()), checkpoint.path(), checkpoint.real_path(), checkpoint.fingerprint()},
-      options.placement);
+  return put_unless_overtaken(session, request, value,
+                              annotations_for(checkpoint.origin(), meta_that_fits(checkpoint.meta())),
+                              options.placement);
 }
 
-Value get_or_load(ClientState& client, const wire::Put& unconditional, const std::string& path,
-                  const LoadOptions& options) {
+formats::Origin origin_of(const detail::ForeignFiles& files) {
+  formats::Origin origin(formats::InputFile(files.paths.at(0)), false, files.dtype);
+  for (const std::string& path : files.paths) origin.add(formats::InputFile(path).stamp());
+  if (files.dtype) origin.note_conversion();
+  return origin;
+}
+
+// `examine` looks at the files as they are now, and `read` publishes them as they were then.
+Value get_or_load(ClientState& client, const wire::Put& unconditional, const LoadOptions& options,
+                  const std::function<formats::Origin()>& examine, const std::function<bool(const wire::Put&)>& read) {
   const std::string& name = unconditional.name;
   wire::check_name(name);
   require_support(client.session(), unconditional);
   const Nanos deadline = deadline_after(options.timeout);
-  formats::Checkpoint checkpoint(path);
+  formats::Origin origin = examine();
   bool published = false;
   const auto publish = [&](const wire::Put& request) {
-    published = read_and_put(client.session(), request, checkpoint, options);
+    published = read(request);
     return published;
   };
   if (options.reload) publish(unconditional);
@@ -170,19 +184,19 @@ Value get_or_load(ClientState& client, const wire::Put& unconditional, const std
       outdated = value.revision();
       continue;
     }
-    if (source.fingerprint == checkpoint.fingerprint()) return value;
-    const bool same_path = checkpoint.is_in_place_of(source.path, source.real_path);
+    if (source.fingerprint == origin.fingerprint()) return value;
+    const bool same_path = origin.is_in_place_of(source.path, source.real_path);
     // Someone has replaced what this call put. Putting it again could go back and forth without end.
     if (published && (same_path || options.reload || options.if_different == IfDifferent::replace)) return value;
     if (!same_path && options.if_different == IfDifferent::keep) return value;
     if (!same_path && options.if_different == IfDifferent::error) {
       fail(Code::already_exists, "the name ", quote(name), " holds ",
-           source.path.empty() ? "a value that was put" : quote(source.path), ", not ", quote(checkpoint.path()),
+           source.path.empty() ? "a value that was put" : quote(source.path), ", not ", quote(origin.path()),
            "; choose another name, or set if_different to keep or replace");
     }
     // The files may have changed while this call waited, and it may be the name that is up to date.
-    checkpoint = formats::Checkpoint(path);
-    if (source.fingerprint == checkpoint.fingerprint()) return value;
+    origin = examine();
+    if (source.fingerprint == origin.fingerprint()) return value;
     outdated = value.revision();
   }
 }
@@ -200,7 +214,60 @@ Value made_persistent(ClientState& client, const wire::Put& request, const std::
   }
 }
 
+Value load_checkpoint(ClientState& client, std::string_view name, const std::string& path, std::optional<DType> dtype,
+                      const LoadOptions& options, Persist persist) {
+  const wire::Put unconditional = detail::put_request(name, options, false, persist);
+  std::optional<formats::Checkpoint> checkpoint;
+  const auto examine = [&] { return checkpoint.emplace(path, dtype).origin(); };
+  const auto read = [&](const wire::Put& request) {
+    return read_and_put(client.session(), request, *checkpoint, options);
+  };
+  return made_persistent(client, unconditional,
+                         [&] { return get_or_load(client, unconditional, options, examine, read); });
+}
+
 }  // namespace
+
+Value detail::load_foreign(ClientState& client, std::string_view name, const ForeignFiles& files,
+                           const LoadOptions& options, Persist persist) {
+  if (files.dtype) require_convertible(*files.dtype);
+  const wire::Put unconditional = put_request(name, options, false, persist);
+  formats::Origin origin;
+  const auto examine = [&] { return origin = origin_of(files); };
+  const auto read = [&](const wire::Put& request) {
+    const Value value = files.read();
+    if (origin_of(files).fingerprint() != origin.fingerprint())
+      formats::fail_load(Code::changed, files.paths.front(), "it changed while it was read; try again");
+    return put_unless_overtaken(client.session(), request, value, annotations_for(origin), options.placement);
+  };
+  return made_persistent(client, unconditional,
+                         [&] { return get_or_load(client, unconditional, options, examine, read); });
+}
+
+Value detail::get_or_put(ClientState& client, std::string_view name, const std::function<Value()>& make,
+                         const GetOrPutOptions& options, Persist persist, const std::string& fingerprint) {
+  const Nanos deadline = deadline_after(options.timeout);
+  const wire::Put unconditional = put_request(name, options.put, options.put.writable, persist);
+  const auto publish = [&](const wire::Put& request) {
+    const Value value = make();
+    return put_unless_overtaken(client.session(), request, value,
+                                {.meta = options.put.meta, .fingerprint = fingerprint}, options.put.placement);
+  };
+  return made_persistent(client, unconditional, [&] {
+    return get_or_publish(client, unconditional, options.newer_than, deadline, nullptr, publish);
+  });
+}
+
+detail::Provenance detail::provenance_of(ClientState& client, std::string_view name, std::uint64_t revision) {
+  wire::check_name(name);
+  Session& session = client.session();
+  Response response = session.call(wire::Get{std::string(name)});
+  // What finds no room is not the revision that the caller holds.
+  if (response.failed_with(Code::not_found) || response.failed_with(Code::out_of_memory)) return {};
+  wire::Annotations annotations;
+  if (receive_value(session, response, &annotations).revision() != revision) return {};
+  return {std::move(annotations.path), std::move(annotations.fingerprint)};
+}
 
 Value Client::get_or_put(std::string_view name, const std::function<Value()>& make,
                          const GetOrPutOptions& options) const {
@@ -209,16 +276,7 @@ Value Client::get_or_put(std::string_view name, const std::function<Value()>& ma
 
 Value Client::get_or_put(std::string_view name, const std::function<Value()>& make, const GetOrPutOptions& options,
                          Persist persist) const {
-  ClientState& client = ClientState::of(*this);
-  const Nanos deadline = deadline_after(options.timeout);
-  const wire::Put unconditional = detail::put_request(name, options.put, options.put.writable, persist);
-  const auto publish = [&](const wire::Put& request) {
-    const Value value = make();
-    return put_unless_overtaken(client.session(), request, value, {.meta = options.put.meta}, options.put.placement);
-  };
-  return made_persistent(client, unconditional, [&] {
-    return get_or_publish(client, unconditional, options.newer_than, deadline, nullptr, publish);
-  });
+  return detail::get_or_put(ClientState::of(*this), name, make, options, persist, "");
 }
 
 Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options) const {
@@ -226,9 +284,12 @@ Value Client::load(std::string_view name, const std::string& path, const LoadOpt
 }
 
 Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options, Persist persist) const {
-  ClientState& client = ClientState::of(*this);
-  const wire::Put request = detail::put_request(name, options, false, persist);
-  return made_persistent(client, request, [&] { return get_or_load(client, request, path, options); });
+  return load_checkpoint(ClientState::of(*this), name, path, {}, options, persist);
+}
+
+Value Client::load_as(std::string_view name, const std::string& path, DType dtype, const LoadOptions& options,
+                      Persist persist) const {
+  return load_checkpoint(ClientState::of(*this), name, path, dtype, options, persist);
 }
 
 }  // namespace tensord
