@@ -57,6 +57,8 @@ nav:
       - docs/guides/writing.md
       - docs/guides/models.md
       - docs/guides/quantising.md
+      - docs/guides/training.md
+      - docs/guides/adapters.md
       - docs/guides/model-libraries.md
       - docs/guides/onnx.md
       - docs/guides/triton.md

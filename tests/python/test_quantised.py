@@ -16,7 +16,7 @@ from torchao.quantization import (
 from torchao.quantization.granularity import PerGroup
 
 import tensord
-from tensord.torch import load_module, update
+from tensord.torch import info, load_module, publish, update
 from tensord.transformers import from_pretrained
 
 pytestmark = pytest.mark.filterwarnings("error:.*stay private", "error:.*had been changed")
@@ -182,3 +182,18 @@ def test_a_checkpoint_that_torchao_has_quantised_is_shared(client, folder, tmp_p
         model = from_pretrained(tmp_path / "int8")
         assert torch.equal(model(TOKENS).logits, plain(TOKENS).logits)
         assert in_daemon(*leaves(model))
+
+
+@pytest.mark.parametrize("only", [None, ["0.weight", "0.bias", "2.weight", "2.bias"]])
+def test_a_quantised_module_is_published_like_any_other(client, only):
+    module = load_module("net", lambda: net(0, "int4 packed"))
+    publish("net", net(1, "int4 packed"), dtype="bfloat16", only=only)
+    assert update(module)
+    assert torch.equal(module(INPUT), net(1, "int4 packed")(INPUT))
+    assert info(module).private_keys == []
+
+
+def test_a_quantised_state_dict_is_loaded_from_torchs_file(client, tmp_path):
+    torch.save(net(1, "int8").state_dict(), tmp_path / "net.pt")
+    module = load_module("net", lambda: net(0), weights=tmp_path / "net.pt")
+    assert torch.equal(module(INPUT), net(1, "int8")(INPUT))

@@ -18,8 +18,10 @@ from tensord._errors import InvalidArgument, NotFound, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._mapped_loads import mapped_loads
+from tensord._module_info import ModuleInfo
 from tensord._pickling import process_client
 from tensord._places import filled, places_of, quoted
+from tensord._residence import Residence, sizes_in
 from tensord._torch_memory import address_of, unregistered_tensors
 from tensord._tracing import untraced
 from tensord._undo import Spare, undone_on_failure
@@ -104,7 +106,7 @@ class Attachment:
             )
         if len(found) > 1 and module not in _attachments:
             names = quoted(attachment.name for attachment in found)
-            raise InvalidArgument(f"parts of this module follow {names}; update each part by itself")
+            raise InvalidArgument(f"parts of this module follow {names}; give each part by itself")
         return found[0]
 
     def update(self, outermost: nn.Module, timeout: float | None) -> int | None:
@@ -129,6 +131,12 @@ class Attachment:
                 load = self._switch(outermost, module, weights, spare)
         self._warn(load.warnings, load.private)
         return weights.revision
+
+    def info(self, outermost: nn.Module) -> ModuleInfo:
+        shared, private = sizes_in(outermost, self._residence)
+        private = self._unplaced | _other_private_bytes(outermost) | private
+        largest = sorted(private, key=private.__getitem__, reverse=True)
+        return ModuleInfo(self.name, self._revision, dict(self._meta), shared, sum(private.values()), largest)
 
     def _switch(self, outermost: nn.Module, module: nn.Module, weights: Weights, spare: Spare) -> Load:
         self._derived.require_same_merges(outermost, self.name)
@@ -179,6 +187,9 @@ class Attachment:
         load.private |= self._edits.written
         self._addresses = weights.addresses
         self._spare = spare
+        self._residence = Residence(weights)
+        self._revision, self._meta = weights.revision, weights.meta
+        self._unplaced = load.unplaced
 
     def _warn(self, texts: list[str], private: dict[str, int]) -> None:
         if total := sum(private.values()):

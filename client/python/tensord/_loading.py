@@ -65,6 +65,8 @@ class Load:
         self.warnings = reading.doubts(weights) if is_update else []
         # By key, the bytes of weights that are not in the daemon's memory.
         self.private: dict[str, int] = {}
+        # Of those, the ones that are no parameter or buffer, such as a packed layer's.
+        self.unplaced: dict[str, int] = {}
         self._module = module
         self._weights = weights
         self._reading = reading
@@ -316,7 +318,7 @@ class Load:
             if is_plain(value) or is_wrapper(value) or _is_extra_state(key):
                 continue
             if size := sum(tensor.numel() * tensor.element_size() for tensor in tensors_within(value, {})):
-                self.private[key] = size
+                self.private[key] = self.unplaced[key] = size
 
 
 def load_into(module: nn.Module, state: dict[str, Any], versions: dict[str, dict[str, Any]]) -> Any:

@@ -58,7 +58,7 @@ def identity_of(tensor: Any) -> Hashable:
 class Staging:
     """The buffer is laid out first and then filled, so that not all sources need exist at once.
 
-    In host memory it starts none of torch's parallel kernels, whose threads would be missing in the child of a later fork.
+    In host memory it starts none of torch's parallel kernels, whose threads a forked child would lack.
     """
 
     def __init__(self, slots: Mapping[str, Slot], allocate: Callable[[int], _core.Tensor]) -> None:

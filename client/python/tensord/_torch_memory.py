@@ -49,11 +49,16 @@ def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def has_copied_pages(tensor: torch.Tensor) -> bool:
-    """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor."""
+def has_copied_pages(tensor: torch.Tensor, *, inner: bool = False) -> bool:
+    """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor.
+
+    With `inner`, the pages that it may share with its neighbours do not count.
+    """
     if not tensor.is_cpu:
         return False
-    first, last = (address // mmap.PAGESIZE for address in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1))
+    margin = mmap.PAGESIZE - 1 if inner else 0
+    ends = tensor.data_ptr() + margin, tensor.data_ptr() + tensor.nbytes - 1 - margin
+    first, last = (address // mmap.PAGESIZE for address in ends)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:
             pages = np.frombuffer(os.pread(table.fileno(), 8 * (last - first + 1), 8 * first), dtype=np.uint64)

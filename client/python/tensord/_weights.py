@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # The meta of a revision that `state_of` made, with the number of its format.
 _MADE = "torch.module"
 MADE_META = {_MADE: "1"}
+_LOADERS_META = (_MADE, "transformers.origin", "transformers.versions", "transformers.config")
 # Ends the key of an entry that is no dense tensor, and is stored as the bytes of torch.save. No bytes mean that it
 # could not be.
 _SERIALIZED = "@torch.save"
@@ -98,7 +99,8 @@ def _serialized(value: object) -> torch.Tensor:
 
 
 def as_they_are(key: str) -> Sequence[str]:
-    return (key,)
+    """But for torch.compile's part of a key, which `publish` leaves out."""
+    return key, key.replace("_orig_mod.", "")
 
 
 class Weights:
@@ -115,6 +117,7 @@ class Weights:
         self.revision = value.revision
         self.device = torch.device(next((tensor.device for tensor in value.values()), "cpu"))
         self.is_from_a_module = _MADE in value.meta
+        self.meta = {key: text for key, text in value.meta.items() if key not in _LOADERS_META}
         self._tensors = value.torch()
         self.addresses = {address_of(tensor) for tensor in self._tensors.values()} - {0}
 
@@ -159,6 +162,11 @@ class Weights:
 
     def keys_by_extent(self) -> dict[object, str]:
         return {extent_of(tensor): key for key, tensor in self._tensors.items() if tensor.numel()}
+
+    def keys_by_address(self) -> dict[int, str]:
+        """Of storages that begin at one address, the longest counts."""
+        storages = sorted((one.untyped_storage().nbytes(), address_of(one), key) for key, one in self._tensors.items())
+        return {address: key for size, address, key in storages if size}
 
     def unwritten_addresses(self) -> set[int]:
         return self.addresses - {address_of(tensor) for tensor in self._tensors.values() if tensor._version}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
@@ -14,19 +14,22 @@ from tensord._client import Client, connect
 from tensord._collate import collate
 from tensord._errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied
 from tensord._loading import Reading
+from tensord._module_info import ModuleInfo
+from tensord._pickling import process_client
+from tensord._publishing import Publication
 from tensord._skeleton import build_and_load
 from tensord._staging import float_name
 from tensord._torch_memory import release_heap
 from tensord._weights import MADE_META, Weights, converted, device_of, state_of
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable, Mapping
 
     import torch
 
     from tensord._skeleton import Watch
 
-__all__ = ["collate", "load_module", "update"]
+__all__ = ["ModuleInfo", "collate", "info", "load_module", "publish", "update"]
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -115,11 +118,52 @@ def _load(
 def update(module: nn.Module, timeout: float | None = 0) -> int | None:
     """Switches a module to its name's newest revision, waiting up to `timeout` for one that it has not seen.
 
-    Returns that revision, or None if there is none. Publish one with `client.put(name, other.state_dict())` or
-    `tensorctl put`. `module` came from `load_module` or `from_pretrained`, or contains one that did; layers that were
-    added since are left alone. A revision that does not fit raises InvalidArgument, once, and changes nothing. So does
-    a module that cannot follow, as with a merged adapter, and there the next call tries the same revision again.
+    Returns that revision, or None if there is none. Publish one with `publish`, `Client.put` or `tensorctl put`.
+    `module` came from `load_module` or `from_pretrained`, or contains one that did; layers that were added since are
+    left alone. A revision that does not fit raises InvalidArgument, once, and changes nothing. So does a module that
+    cannot follow, as with a merged adapter, and there the next call tries the same revision again.
 
     No other thread may be running the module meanwhile.
     """
     return Attachment.within(module).update(module, timeout)
+
+
+def publish(
+    name: str,
+    source: nn.Module | Mapping[str, Any],
+    meta: Mapping[str, str] | None = None,
+    *,
+    dtype: str | torch.dtype | None = None,
+    only: Iterable[str] | None = None,
+    client: Client | None = None,
+    replace: bool = True,
+    ttl: float | None = None,
+    evictable: bool = False,
+    if_revision: int | None = None,
+    persist: bool | None = None,
+    writable: bool = False,
+    pool: str | None = None,
+    memory: str | None = None,
+    device: Any = None,
+    stream: Any = None,
+    timeout: float | None = 0,
+) -> int:
+    """Publishes a trainer's module or state dict as the name's next revision, and returns that.
+
+    The keys are those of the plain model, without the wrappers of DDP, `torch.compile` and PEFT. Adapters are merged,
+    and the trainer's model stays as it is. If it is sharded, as by FSDP2, every rank must make this call.
+
+    With `dtype`, floats are converted on their way into the pool. With `only`, just those keys are sent, as by
+    `Client.patch`. The other options are those of `Client.put`, except that a name stays in its pool and stays
+    persistent unless they say otherwise.
+    """
+    kept = {"ttl": ttl, "evictable": evictable, "persist": persist, "writable": writable}
+    where = {"pool": pool, "memory": memory, "device": device, "stream": stream, "timeout": timeout}
+    options = {"meta": meta, "replace": replace, "if_revision": if_revision} | kept | where
+    with with_ordinary_tensors():
+        return Publication(client or process_client(), name, float_name(dtype), options).run(source, only)
+
+
+def info(module: nn.Module) -> ModuleInfo:
+    """Describes the weights that a module from `load_module` or `from_pretrained` has now. It asks no daemon."""
+    return Attachment.within(module).info(module)
