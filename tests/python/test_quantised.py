@@ -197,3 +197,15 @@ def test_a_quantised_state_dict_is_loaded_from_torchs_file(client, tmp_path):
     torch.save(net(1, "int8").state_dict(), tmp_path / "net.pt")
     module = load_module("net", lambda: net(0), weights=tmp_path / "net.pt")
     assert torch.equal(module(INPUT), net(1, "int8")(INPUT))
+
+
+def test_a_quantised_model_follows_a_trainer_that_has_floats(client, folder, tmp_path):
+    config = transformers.TorchAoConfig(SCHEMES["int8"])
+    model = from_pretrained(folder, name="policy", quantization_config=config)
+    trainer = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(folder)).bfloat16()
+    trainer.save_pretrained(tmp_path / "next")
+    plain = type(trainer).from_pretrained(tmp_path / "next", quantization_config=config).requires_grad_(False)
+    assert publish("policy", trainer) == update(model)
+    for worker in (model, from_pretrained(folder, name="policy", quantization_config=config)):
+        assert torch.equal(worker(TOKENS).logits, plain(TOKENS).logits)
+        assert in_daemon(*leaves(worker))

@@ -19,19 +19,18 @@ from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._mapped_loads import mapped_loads
 from tensord._module_info import ModuleInfo
-from tensord._pickling import process_client
 from tensord._places import filled, places_of, quoted
 from tensord._residence import Residence, sizes_in
 from tensord._torch_memory import address_of, unregistered_tensors
 from tensord._tracing import untraced
 from tensord._undo import Spare, undone_on_failure
-from tensord._weights import Weights
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from tensord._client import Client
+    from tensord._loader import Loader
     from tensord._skeleton import Watch
+    from tensord._weights import Weights
 
 # Tensors that are no part of a module's state are worth a warning from this size on, or if one is a Parameter.
 _NOTABLE_BYTES = 1 << 20
@@ -69,14 +68,14 @@ def _other_private_bytes(module: nn.Module) -> dict[str, int]:
 class Attachment:
     """What a module needs to follow its name."""
 
-    def __init__(self, module: nn.Module, weights: Weights, reading: Reading, client: Client, watch: Watch) -> None:
+    def __init__(self, module: nn.Module, weights: Weights, reading: Reading, loader: Loader, watch: Watch) -> None:
         """Loads the weights into a module that may yet be thrown away. `keep` says that it is not."""
         self.name = weights.name
         self._module = weakref.ref(module)
         self._device = weights.device
         self._seen: int = weights.revision
         self._reading = reading
-        self._socket = client._native.socket()
+        self._loader = loader
         self._switching = threading.Lock()
         load = Load(module, weights, reading, is_update=False, watch=watch)
         load.run()
@@ -111,7 +110,7 @@ class Attachment:
 
     def update(self, outermost: nn.Module, timeout: float | None) -> int | None:
         try:
-            value = process_client(self._socket).get(self.name, timeout, newer_than=self._seen)
+            value = self._loader.client.get(self.name, timeout, newer_than=self._seen)
         except (NotFound, Timeout):
             return None
         module = self._module()
@@ -120,7 +119,7 @@ class Attachment:
             # Mapping waits for the daemon, and a wait lets other greenlets run. They must find the lock free and the
             # module whole, so all of it comes first.
             with self._passing_over_a_misfit(value.revision):
-                weights = Weights(self.name, value)
+                weights = self._loader.weights_of(value, module, None)
                 weights.require_on(self._device)
             spare = Spare(weights, self._reading.spellings)
             for one in (self._spare, spare):

@@ -118,6 +118,7 @@ class Request:
         self._is_local = os.path.isdir(self._source)
         if not self._is_local and (self._source.startswith(("/", ".")) or os.path.exists(self._source)):
             raise NotFound(f"{source!r} is not a folder; give the one that has the model's config.json, or a hub id")
+        self.asks_for_dtype = any(rest.get(key) not in (None, "auto") for key in ("dtype", "torch_dtype"))
         self._dtype = _dtype_of(rest)
         self._quantizing = _take(rest, ("quantization_config",))
         if self._quantizing and not _is_torchao(self._quantizing["quantization_config"]):
@@ -130,6 +131,7 @@ class Request:
         self._code = _take(rest, _FOR_CODE)
         self._layers = _take(rest, _FOR_LAYERS)
         self._choosing = _take(rest, _FOR_CHOOSING_WEIGHTS)
+        self.key_mapping = self._choosing.get("key_mapping")
         self._reading = _take(rest, _FOR_READING)
         self._generation_config = rest.pop("generation_config", None)
         self._given_config = rest.pop("config", None)
@@ -148,6 +150,8 @@ class Request:
         self.quantization = saved or self._quantizing.get("quantization_config")
         if isinstance(self.quantization, dict):
             self.quantization = transformers.TorchAoConfig.from_dict(self.quantization)
+        # None if only the weights can tell.
+        self.dtype = self._dtype or getattr(self._config, dtype_key())
         self.config_digest = digest(_settings_in(self._config.to_dict()))
         self._class = self._class_from_config() if model_class is None else model_class
 
@@ -186,11 +190,30 @@ class Request:
             require_one_save(self._folder, self._choosing.get("variant"), self._choosing.get("use_safetensors"))
         return self._class.from_pretrained(self._source, **{dtype_key(): self._dtype or "auto"}, **arguments)
 
+    def conversion_settings(self) -> list[Any]:
+        """All but the class that decides what `load_state` makes of a checkpoint."""
+        quantization = None if self.quantization is None else self.quantization.to_dict()
+        arguments = self._for_constructor, self.key_mapping
+        return [transformers.__version__, self.config_digest, self.dtype, quantization, *arguments]
+
+    def load_state(self, model_class: Any, state: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+        """The model with a checkpoint's tensors, and transformers' report of those that did not fit."""
+        config = copy.deepcopy(self._config)
+        arguments = {dtype_key(): self.dtype or "auto"} | self._layers | self._for_constructor
+        if self.key_mapping is not None:
+            arguments["key_mapping"] = self.key_mapping
+        if self.quantization is not None:
+            vars(config).pop("quantization_config", None)
+            arguments["quantization_config"] = self.quantization
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = model_class.from_pretrained(None, config=config, state_dict=state, **options, **arguments)
+        return model, report
+
     def build(self) -> Any:
         """The model as load() gives it, except for the values of its weights."""
         config = copy.deepcopy(self._config)
         config.name_or_path = self._source
-        dtype = self._dtype or getattr(config, dtype_key())
+        dtype = self.dtype
         # Only recent versions of transformers do this when they build from a config.
         for part in (config, *(getattr(config, key) for key in getattr(config, "sub_configs", ()))):
             if part is not None:

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 # The meta of a revision that `state_of` made, with the number of its format.
 _MADE = "torch.module"
 MADE_META = {_MADE: "1"}
-_LOADERS_META = (_MADE, "transformers.origin", "transformers.versions", "transformers.config")
+CONVERTED_FROM = "transformers.converted_from"
+_LOADERS_META = (_MADE, CONVERTED_FROM, "transformers.origin", "transformers.versions", "transformers.config")
 # Ends the key of an entry that is no dense tensor, and is stored as the bytes of torch.save. No bytes mean that it
 # could not be.
 _SERIALIZED = "@torch.save"
@@ -106,7 +107,8 @@ def as_they_are(key: str) -> Sequence[str]:
 class Weights:
     """One revision of a name, as torch tensors: on a GPU, or in one copy-on-write mapping."""
 
-    def __init__(self, name: str, value: object) -> None:
+    def __init__(self, name: str, value: object, revision: int | None = None) -> None:
+        """`revision` is the name's, if `value` was converted from that."""
         if not isinstance(value, Bundle):
             raise InvalidArgument(
                 f"the name {name!r} holds one tensor, and a module needs a dict of them; "
@@ -114,7 +116,7 @@ class Weights:
             )
         self.name = name
         self.bundle = value
-        self.revision = value.revision
+        self.revision = revision or value.revision
         self.device = torch.device(next((tensor.device for tensor in value.values()), "cpu"))
         self.is_from_a_module = _MADE in value.meta
         self.meta = {key: text for key, text in value.meta.items() if key not in _LOADERS_META}

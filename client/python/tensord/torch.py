@@ -13,6 +13,7 @@ from tensord._attachment import Attachment, with_ordinary_tensors
 from tensord._client import Client, connect
 from tensord._collate import collate
 from tensord._errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied
+from tensord._loader import Loader
 from tensord._loading import Reading
 from tensord._module_info import ModuleInfo
 from tensord._pickling import process_client
@@ -82,7 +83,7 @@ def load_module(
         shared = Weights(name, value)
         shared.require_on(place)
         shared.require_floats(floats, module)
-        return Attachment(module, shared, Reading(expects_files=weights is not None), client, watch)
+        return Attachment(module, shared, Reading(expects_files=weights is not None), Loader(name, client), watch)
 
     with with_ordinary_tensors():
         if weights is None:

@@ -13,8 +13,10 @@ import transformers
 from tensord._attachment import Attachment, with_ordinary_tensors
 from tensord._client import Client, connect
 from tensord._errors import InvalidArgument, Unsupported
+from tensord._loader import Loader
 from tensord._loading import Reading
 from tensord._places import places_of
+from tensord._pretrained_conversion import Conversion, spellings
 from tensord._pretrained_request import OTHER_WAY, Request, dtype_key, version
 from tensord._skeleton import build_and_load
 from tensord._torch_memory import release_heap
@@ -60,7 +62,8 @@ def from_pretrained(
     With a `TorchAoConfig` as `quantization_config`, that process also quantises the weights, and all share the result.
     `device`, or a `device_map` that names one device, is where the weights go.
     `name` defaults to one made of the source, the class, the GPU and the arguments that affect the weights.
-    `tensord.torch.update` makes the model follow it.
+    `tensord.torch.update` makes the model follow it. A checkpoint that is put there is converted as transformers
+    would load it, by one process for all.
     """
     if not _SUPPORTED[0] <= version() < _SUPPORTED[1]:
         raise Unsupported(
@@ -85,13 +88,15 @@ def from_pretrained(
     def attach(model: Any, watch: Watch) -> Attachment:
         origin = request.origin(model)
         chosen = origin + _suffix(client, place) if name is None else name
-        weights = Weights(chosen, _get_current(client, chosen, origin, request, model, place, timeout))
+        loader = _PretrainedLoader(chosen, client, request, model)
+        value = _get_current(client, chosen, origin, request, model, place, timeout)
+        weights = loader.weights_of(value, model, timeout)
         weights.require_on(place)
         reading = Reading(
-            functools.partial(_spellings, model.base_model_prefix),
+            functools.partial(spellings, model.base_model_prefix),
             doubts=functools.partial(_doubts, request.config_digest),
         )
-        return Attachment(model, weights, reading, client, watch)
+        return Attachment(model, weights, reading, loader, watch)
 
     with with_ordinary_tensors():
         model, attachment = build_and_load(request.build, attach)
@@ -160,10 +165,10 @@ def _doubts(config_digest: str, weights: Weights) -> list[str]:
     return [f"{weights} was loaded with another config than this model, which keeps its own; load the model again"]
 
 
-def _spellings(prefix: str, key: str) -> list[str]:
-    """Checkpoints come with and without the base model's prefix, and old ones name a LayerNorm's parts otherwise."""
-    keys = [key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"]
-    old = [
-        one.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta") for one in keys
-    ]
-    return keys + old
+class _PretrainedLoader(Loader):
+    def __init__(self, name: str, client: Client, request: Request, model: Any) -> None:
+        super().__init__(name, client)
+        self._conversion = Conversion(name, request, model)
+
+    def weights_of(self, value: object, module: Any, timeout: float | None) -> Weights:
+        return self._conversion.fitted(self.client, Weights(self.name, value), module, timeout)
