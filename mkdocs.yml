@@ -59,6 +59,7 @@ nav:
       - docs/guides/quantising.md
       - docs/guides/training.md
       - docs/guides/adapters.md
+      - docs/guides/many-models.md
       - docs/guides/model-libraries.md
       - docs/guides/onnx.md
       - docs/guides/triton.md

@@ -16,10 +16,10 @@ from torchao.quantization import (
 from torchao.quantization.granularity import PerGroup
 
 import tensord
-from tensord.torch import info, load_module, publish, update
+from tensord.torch import attach, detach, info, load_module, publish, update
 from tensord.transformers import from_pretrained
 
-pytestmark = pytest.mark.filterwarnings("error:.*stay private", "error:.*had been changed")
+pytestmark = pytest.mark.filterwarnings("error:.*stay private", "error:.*had been changed", "error:.*stays in")
 
 INPUT = torch.linspace(-1, 1, 3 * 256).view(3, 256).bfloat16()
 TOKENS = torch.arange(3, 15)[None]
@@ -209,3 +209,14 @@ def test_a_quantised_model_follows_a_trainer_that_has_floats(client, folder, tmp
     for worker in (model, from_pretrained(folder, name="policy", quantization_config=config)):
         assert torch.equal(worker(TOKENS).logits, plain(TOKENS).logits)
         assert in_daemon(*leaves(worker))
+
+
+def test_a_quantised_module_is_detached_and_attached(client):
+    module = load_module("net", lambda: net(0, "int8"))
+    for seed in (0, 1):
+        detach(module)
+        assert info(module).shared_bytes == info(module).private_bytes == 0
+        if seed:
+            publish("net", net(seed, "int8"))
+        attach(module)
+        assert torch.equal(module(INPUT), net(seed, "int8")(INPUT))

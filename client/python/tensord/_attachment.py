@@ -6,15 +6,16 @@ import contextlib
 import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord._derived import Derived, adapted_parameters
+from tensord._detachment import Detachment, layers_of
 from tensord._edits import Edits
-from tensord._errors import InvalidArgument, NotFound, Timeout
+from tensord._errors import InvalidArgument, NotFound, OutOfMemory, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._mapped_loads import mapped_loads
@@ -24,13 +25,13 @@ from tensord._residence import Residence, sizes_in
 from tensord._torch_memory import address_of, unregistered_tensors
 from tensord._tracing import untraced
 from tensord._undo import Spare, undone_on_failure
+from tensord._weights import Weights
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from tensord._loader import Loader
+    from tensord._loader import Loader, Revision
     from tensord._skeleton import Watch
-    from tensord._weights import Weights
 
 # Tensors that are no part of a module's state are worth a warning from this size on, or if one is a Parameter.
 _NOTABLE_BYTES = 1 << 20
@@ -68,14 +69,22 @@ def _other_private_bytes(module: nn.Module) -> dict[str, int]:
 class Attachment:
     """What a module needs to follow its name."""
 
-    def __init__(self, module: nn.Module, weights: Weights, reading: Reading, loader: Loader, watch: Watch) -> None:
-        """Loads the weights into a module that may yet be thrown away. `keep` says that it is not."""
+    def __init__(
+        self, module: nn.Module, weights: Weights, reading: Reading, loader: Loader, is_loaders: bool, watch: Watch
+    ) -> None:
+        """Loads the weights into a module that may yet be thrown away. `keep` says that it is not.
+
+        `is_loaders` tells whether the loader could publish these weights again.
+        """
         self.name = weights.name
         self._module = weakref.ref(module)
         self._device = weights.device
         self._seen: int = weights.revision
         self._reading = reading
-        self._loader = loader
+        self._loader = weakref.ref(loader)
+        self._unkept_loader: Loader | None = loader
+        self._is_loaders = is_loaders
+        self._detachment: Detachment | None = None
         self._switching = threading.Lock()
         load = Load(module, weights, reading, is_update=False, watch=watch)
         load.run()
@@ -90,12 +99,17 @@ class Attachment:
                 "make it a real tensor in build()"
             )
         self._spare.prepare(module)
+        # Its build() may refer to the module, which could then never be freed if only this held it.
+        vars(module)["_tensord_loader"], self._unkept_loader = self._unkept_loader, None
         _attachments[module] = self
         texts, private = self._told
         self._warn(texts, private | _other_private_bytes(module))
 
     @staticmethod
     def within(module: nn.Module) -> Attachment:
+        if isinstance(module, nn.Module) and module in _attachments:
+            own: Attachment = _attachments[module]
+            return own
         layers = module.modules() if isinstance(module, nn.Module) else ()
         found: list[Attachment] = [_attachments[layer] for layer in layers if layer in _attachments]
         if not found:
@@ -103,39 +117,143 @@ class Attachment:
                 f"this {type(module).__name__} follows no name; "
                 "give a module from load_module() or from_pretrained(), and not a copy of one"
             )
-        if len(found) > 1 and module not in _attachments:
+        if len(found) > 1:
             names = quoted(attachment.name for attachment in found)
             raise InvalidArgument(f"parts of this module follow {names}; give each part by itself")
         return found[0]
 
     def update(self, outermost: nn.Module, timeout: float | None) -> int | None:
+        if self._detachment is not None:
+            raise InvalidArgument(f"the module is detached from {self.name!r}; attach() gives it the newest revision")
+        _, loader = self._parts()
         try:
-            value = self._loader.client.get(self.name, timeout, newer_than=self._seen)
+            value = loader.client.get(self.name, timeout, newer_than=self._seen)
         except (NotFound, Timeout):
             return None
-        module = self._module()
-        assert module is not None
+        return self._take(outermost, loader.examined(value), None, is_retry=False)
+
+    def detach(self, outermost: nn.Module) -> None:
+        with with_ordinary_tensors(), self._switching:
+            if self._residence is None:
+                return
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            with self._derived.moving():
+                detachment = Detachment(self.name, layers_of(outermost), self._residence, self._layout.tensors)
+            self._detachment = detachment
+            self._remap(None)
+        if held := detachment.still_held():
+            warnings.warn(
+                f"{self.name!r} stays in memory, because something besides the module's parameters and buffers has a "
+                f"view of {quoted(held)}, as a state dict or a cache may; drop that too",
+                stacklevel=3,
+            )
+
+    def attach(self, outermost: nn.Module, timeout: float | None) -> int:
+        _, loader = self._parts()
+        with with_ordinary_tensors():
+            value = self._newest(loader, timeout)
+            if value is None:
+                self._take(outermost, loader.obtain(timeout), timeout, is_retry=True)
+            elif value.revision != self._revision or not self._resume(value):
+                self._take(outermost, loader.examined(value), timeout, is_retry=True)
+        return self._revision
+
+    def _parts(self) -> tuple[nn.Module, Loader]:
+        module, loader = self._module(), self._loader()
+        assert module is not None and loader is not None
+        return module, loader
+
+    def _newest(self, loader: Loader, timeout: float | None) -> Any:
+        """None if the loader is to publish it again."""
+        try:
+            return loader.client.get(self.name)
+        except OutOfMemory:
+            if not timeout:
+                raise
+            return loader.client.get(self.name, timeout)
+        except NotFound as error:
+            if self._is_loaders:
+                return None
+            raise NotFound(
+                f"{error}; its loader did not publish what it last held, and would bring back older weights, "
+                "so publish the name again"
+            ) from None
+
+    def _resume(self, value: Any) -> bool:
+        """Maps the revision that the module had again, unless it had a converted form of that."""
+        detachment = self._detachment
+        if detachment is None:
+            return True
+        if value.revision != detachment.bundle_revision:
+            return False
+        self._restore(detachment, Weights(self.name, value))
+        return True
+
+    def _restore(self, detachment: Detachment, weights: Weights) -> None:
+        with self._switching:
+            if self._detachment is not detachment:
+                return
+            with self._derived.moving():
+                detachment.restore(weights.tensors)
+            self._detachment = None
+            self._remap(weights)
+
+    def _remap(self, weights: Weights | None) -> None:
+        self._residence = None if weights is None else Residence(weights)
+        self._addresses = set() if weights is None else weights.addresses
+        self._spare = Spare(weights, self._reading.spellings)
+        self._edits.follow(weights)
+
+    def _take(self, outermost: nn.Module, revision: Revision, timeout: float | None, *, is_retry: bool) -> int | None:
+        """With `is_retry`, also a revision that has been refused before."""
+        module, loader = self._parts()
+        is_loaders = loader.has_published(revision)
+        # Should this revision not fit and then go, the loader must not take its place.
+        self._is_loaders &= is_loaders
         with with_ordinary_tensors():
             # Mapping waits for the daemon, and a wait lets other greenlets run. They must find the lock free and the
             # module whole, so all of it comes first.
-            with self._passing_over_a_misfit(value.revision):
-                weights = self._loader.weights_of(value, module, None)
+            with self._passing_over_a_misfit(revision.value.revision):
+                weights = loader.weights_of(revision, module, timeout)
                 weights.require_on(self._device)
+            if self._detachment is not None and weights.bundle.revision == self._detachment.bundle_revision:
+                self._restore(self._detachment, weights)
+                return weights.revision
             spare = Spare(weights, self._reading.spellings)
             for one in (self._spare, spare):
                 one.prepare(module)
             with self._switching:
-                if weights.revision <= self._seen:
+                if self._detachment is None and weights.revision <= (self._revision if is_retry else self._seen):
                     return None
-                load = self._switch(outermost, module, weights, spare)
-        self._warn(load.warnings, load.private)
+                if self._detachment is not None and not is_retry:
+                    return None
+                with self._ending_any_detachment(outermost):
+                    load = self._switch(outermost, module, weights, spare)
+                self._is_loaders = is_loaders
+        self._warn(load.warnings, load.private, stacklevel=5)
         return weights.revision
+
+    @contextlib.contextmanager
+    def _ending_any_detachment(self, outermost: nn.Module) -> Iterator[None]:
+        if (detachment := self._detachment) is None:
+            yield
+            return
+        self._addresses = detachment.fill_with_placeholders()
+        try:
+            yield
+        except BaseException:
+            detachment.empty(layers_of(outermost))
+            self._remap(None)
+            raise
+        self._detachment = None
 
     def info(self, outermost: nn.Module) -> ModuleInfo:
         shared, private = sizes_in(outermost, self._residence)
         private = self._unplaced | _other_private_bytes(outermost) | private
         largest = sorted(private, key=private.__getitem__, reverse=True)
-        return ModuleInfo(self.name, self._revision, dict(self._meta), shared, sum(private.values()), largest)
+        revision, meta = (self._revision, dict(self._meta)) if self._detachment is None else (None, {})
+        return ModuleInfo(self.name, revision, meta, shared, sum(private.values()), largest)
 
     def _switch(self, outermost: nn.Module, module: nn.Module, weights: Weights, spare: Spare) -> Load:
         self._derived.require_same_merges(outermost, self.name)
@@ -150,6 +268,8 @@ class Attachment:
             with self._passing_over_a_misfit(weights.revision):
                 load = Load(module, weights, self._reading, is_update=True)
             edited = self._edits.find(module, adapted)
+            if self._detachment is not None:
+                edited = [key for key in self._detachment.edited(adapted) if key not in self._edits.written]
             if self._device.type == "cuda":
                 # The old revision may have been run on any stream.
                 torch.cuda.synchronize(self._device)
@@ -157,6 +277,8 @@ class Attachment:
                 with self._passing_over_a_misfit(weights.revision):
                     load.run(self._addresses, changes.reassigned)
                 load.warnings += caches.review(self.name)
+                if self._detachment is not None:
+                    self._detachment.require_filled(str(weights), layers_of(outermost), self._layout.tensors)
             self._note(module, weights, spare, load)
         self._derived.note(outermost, caches.stale)
         self._seen = weights.revision
@@ -186,11 +308,11 @@ class Attachment:
         load.private |= self._edits.written
         self._addresses = weights.addresses
         self._spare = spare
-        self._residence = Residence(weights)
+        self._residence: Residence | None = Residence(weights)
         self._revision, self._meta = weights.revision, weights.meta
         self._unplaced = load.unplaced
 
-    def _warn(self, texts: list[str], private: dict[str, int]) -> None:
+    def _warn(self, texts: list[str], private: dict[str, int], stacklevel: int = 4) -> None:
         if total := sum(private.values()):
             largest = sorted(private, key=private.__getitem__, reverse=True)
             texts.append(
@@ -198,4 +320,4 @@ class Attachment:
                 f"{quoted(largest)}; only parameters and buffers that loading leaves as they are can be shared"
             )
         for text in texts:
-            warnings.warn(text, stacklevel=4)
+            warnings.warn(text, stacklevel=stacklevel)

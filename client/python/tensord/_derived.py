@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -121,6 +122,16 @@ class Derived:
             self._versions[loose.tensor] = _version(loose.tensor)
         for loose in stale:
             self._versions.pop(loose.tensor, None)
+
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        """For a block that gives tensors other memory, with the same values."""
+        unchanged = [tensor for tensor, version in self._versions.items() if version == _version(tensor)]
+        try:
+            yield
+        finally:
+            for tensor in unchanged:
+                self._versions[tensor] = _version(tensor)
 
     def require_same_merges(self, outermost: nn.Module, name: str) -> None:
         if paths := [path for path, layer in outermost.named_modules() if _is_merged(layer) != (layer in self._merged)]:

@@ -14,6 +14,7 @@ from tensord._torch_memory import address_of, extent_of, has_copied_pages, is_pl
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator
 
+    from tensord._bundle import Bundle
     from tensord._weights import Weights
 
 _SAMPLES_PER_AXIS = 4
@@ -31,7 +32,7 @@ class Edits:
     """A write through `.data` leaves no mark on a tensor, so this compares samples with what the daemon has."""
 
     def __init__(self, module: nn.Module, weights: Weights) -> None:
-        self._bundle = weights.bundle
+        self._bundle: Bundle | None = weights.bundle
         # By key, the bytes of the parameters that the module's own code wrote to while it was loaded.
         self.written: dict[str, int] = {}
         # By the module's key and the leaf's number, a parameter's address and its key in the bundle.
@@ -46,6 +47,13 @@ class Edits:
             if not is_changed:
                 self._sources[at] = address_of(tensor), key
 
+    def follow(self, weights: Weights | None) -> None:
+        """Takes a new mapping of the same revision, or lets go of that, and then finds nothing."""
+        self._bundle = None if weights is None else weights.bundle
+        # The addresses count only where the values cannot be compared.
+        if weights is not None and weights.device.type != "cpu":
+            self._sources = {at: (address_of(weights.tensors[key]), key) for at, (_, key) in self._sources.items()}
+
     def find(self, module: nn.Module, adapted: Collection[int]) -> list[str]:
         """`adapted` has the ids of the parameters that still have an adapter. Training is meant to be overwritten."""
         edited = (
@@ -58,6 +66,8 @@ class Edits:
         return list(dict.fromkeys(edited))
 
     def _differs(self, tensor: torch.Tensor, address: int, key: str, *, may_be_rounded: bool) -> bool:
+        if self._bundle is None:
+            return False
         if not (is_plain(tensor) and tensor.is_cpu):
             return address_of(tensor) != address
         source = self._bundle[key]

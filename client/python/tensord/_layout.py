@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,11 @@ class Layout:
             self._restore(view, None)
             view.apply()
             yield view.changes
+
+    @functools.cached_property
+    def tensors(self) -> list[torch.Tensor | None]:
+        """All that it has noted."""
+        return [one for one in self._living() if not isinstance(one, nn.Module)]
 
     def _living(self) -> Iterator[Any]:
         if (layer := self._layer()) is not None:

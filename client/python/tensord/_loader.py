@@ -2,28 +2,82 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+import weakref
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensord._pickling import process_client
-from tensord._weights import Weights
+from tensord._torch_memory import Opaque
+from tensord._weights import MADE_META, Weights, is_made_without_fingerprint
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    import torch
     from torch import nn
 
     from tensord._client import Client
 
+# Unlike the meta, it does not outlast a patch.
+_FINGERPRINT = "module"
 
-class Loader:
+
+class Keeping(NamedTuple):
+    """Where and for how long the name is kept, if the loader publishes it."""
+
+    device: torch.device | None
+    ttl: float | None
+    evictable: bool
+    persist: bool
+
+
+class Revision(NamedTuple):
+    """A name's value, and where it came from."""
+
+    value: Any
+    # The file that it was loaded from, if any.
+    path: str
+    # Some loader made it of a module, and nobody has patched it.
+    is_made: bool
+
+
+class Loader(Opaque, ABC):
     """The way to a name, and from its revisions to a module's weights."""
 
-    def __init__(self, name: str, client: Client) -> None:
+    def __init__(self, name: str, client: Client, keeping: Keeping) -> None:
         self.name = name
+        self._keeping = keeping
+        self._client = weakref.ref(client)
         self._socket = client._native.socket()
 
     @property
     def client(self) -> Client:
-        return process_client(self._socket)
+        """The caller's own while that is open, so that the process needs no second connection."""
+        client = self._client()
+        return client if client is not None and client._native.socket() else process_client(self._socket)
 
-    def weights_of(self, value: object, module: nn.Module, timeout: float | None) -> Weights:
+    @abstractmethod
+    def obtain(self, timeout: float | None) -> Revision:
+        """Gets the name, and publishes it first if it is missing."""
+
+    @abstractmethod
+    def has_published(self, revision: Revision) -> bool:
+        """Whether `obtain` gives such a revision, in this process or another."""
+
+    def weights_of(self, revision: Revision, module: nn.Module, timeout: float | None) -> Weights:
         """`timeout` bounds the wait for another process that converts the revision."""
-        return Weights(self.name, value)
+        return Weights(self.name, revision.value)
+
+    def examined(self, value: Any) -> Revision:
+        path, fingerprint = self.client._native.provenance(self.name, value.revision)
+        is_made = fingerprint == _FINGERPRINT.encode() or is_made_without_fingerprint(value.meta)
+        return Revision(value, os.fsdecode(path), is_made)
+
+    def _get_or_make(
+        self, make: Callable[[], Any], meta: Mapping[str, str], timeout: float | None, newer_than: int = 0
+    ) -> Revision:
+        device, ttl, evictable, persist = self._keeping
+        options = (ttl, bool(evictable), bool(persist), False, (None, None, device, None, timeout or 0), _FINGERPRINT)
+        value = self.client._native.get_or_put(self.name, make, timeout, newer_than, MADE_META | dict(meta), *options)
+        return self.examined(value)

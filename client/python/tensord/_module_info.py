@@ -12,7 +12,7 @@ class ModuleInfo:
     name: str
     """The name that it follows."""
     revision: int | None
-    """The revision that it has, which need not be the newest."""
+    """The revision that it has, which need not be the newest, or None while it is detached."""
     meta: dict[str, str]
     """The strings that were published with that revision."""
     shared_bytes: int

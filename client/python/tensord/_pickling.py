@@ -24,9 +24,12 @@ _clients: dict[bytes | None, Client] = {}
 
 def process_client(socket: bytes | None = None) -> Client:
     """A client that lasts as long as this process. A forked child's copy becomes a client of its own."""
+    socket = socket or os.environb.get(b"TENSORD_SOCKET") or None
     if socket not in _clients:
         # Several threads may connect at once. The first client stays, where functools.cache would drop it in use.
-        _clients.setdefault(socket, connect(None if socket is None else os.fsdecode(socket)))
+        client = connect(None if socket is None else os.fsdecode(socket))
+        # One daemon gets one client, however it was found.
+        _clients.setdefault(socket, _clients.setdefault(client._native.socket(), client))
     return _clients[socket]
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
     from tensord._client import Client
+    from tensord._loader import Revision
     from tensord._pretrained_request import Request
 
 _CORE = "transformers.core_model_loading"
@@ -63,10 +64,17 @@ class Conversion:
         self._second_name = f"{name}@converted:{digest([self._class.__name__, request.conversion_settings()])}"
         self._has_second_name = False
 
-    def fitted(self, client: Client, given: Weights, model: Any, timeout: float | None) -> Weights:
+    def fitted(self, client: Client, revision: Revision, model: Any, timeout: float | None) -> Weights:
         """The revision itself, if the model can take it as it is."""
-        is_file = not given.is_from_a_module and _is_file(client, given)
-        if given.is_from_a_module or not self._is_needed(given, model, is_file):
+        given = Weights(self._name, revision.value)
+        # save_pretrained writes this meta, which outlasts a patch.
+        is_file = bool(revision.path) or given.meta.get("format") == "pt"
+        if is_file and not revision.path and (keys := self._keys.keys() & self._transformed(given, model)):
+            raise InvalidArgument(
+                f"{given} is a checkpoint that was patched, so it is not clear whether transformers should convert "
+                f"{quoted(sorted(keys))}; put the whole checkpoint, or publish the whole model"
+            )
+        if revision.is_made or not self._is_needed(given, model, is_file):
             if self._has_second_name:
                 with contextlib.suppress(PermissionDenied):
                     client.remove_many([self._second_name])
@@ -155,11 +163,6 @@ class Conversion:
 
 def _is_counter(key: str) -> bool:
     return key.endswith(".num_batches_tracked")
-
-
-def _is_file(client: Client, given: Weights) -> bool:
-    """save_pretrained writes this meta, which outlasts a patch."""
-    return given.meta.get("format") == "pt" or bool(client._native.provenance(given.name, given.revision)[0])
 
 
 def _require_whole(given: Weights, report: dict[str, Any]) -> None:

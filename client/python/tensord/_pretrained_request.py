@@ -114,11 +114,14 @@ class Request:
     def __init__(self, source: str, model_class: Any, kwargs: Mapping[str, Any]) -> None:
         rest = dict(kwargs)
         _refuse_unsupported(rest)
-        self._source = os.path.expanduser(source)
+        self._source = self._as_given = os.path.expanduser(source)
         self._is_local = os.path.isdir(self._source)
         if not self._is_local and (self._source.startswith(("/", ".")) or os.path.exists(self._source)):
             raise NotFound(f"{source!r} is not a folder; give the one that has the model's config.json, or a hub id")
         self.asks_for_dtype = any(rest.get(key) not in (None, "auto") for key in ("dtype", "torch_dtype"))
+        if self._is_local:
+            # The process may change its folder before the model is loaded again.
+            self._source = os.path.join(os.getcwd(), self._source)
         self._dtype = _dtype_of(rest)
         self._quantizing = _take(rest, ("quantization_config",))
         if self._quantizing and not _is_torchao(self._quantizing["quantization_config"]):
@@ -212,7 +215,7 @@ class Request:
     def build(self) -> Any:
         """The model as load() gives it, except for the values of its weights."""
         config = copy.deepcopy(self._config)
-        config.name_or_path = self._source
+        config.name_or_path = self._as_given
         dtype = self.dtype
         # Only recent versions of transformers do this when they build from a config.
         for part in (config, *(getattr(config, key) for key in getattr(config, "sub_configs", ()))):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import mmap
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from tensord import _core
 from tensord._places import filled, places_of
 from tensord._subclasses import leaves_of
-from tensord._torch_memory import address_of, has_copied_pages, is_plain
+from tensord._torch_memory import address_of, copies_pages_of, is_plain
 
 if TYPE_CHECKING:
     from torch import nn
@@ -25,19 +28,32 @@ class Residence:
 
     def __init__(self, weights: Weights) -> None:
         self.bundle: Bundle = weights.bundle
-        # By the address of a storage, its key in the bundle.
-        self.keys = weights.keys_by_address()
+        self.storages = weights.storages
+        self._is_mapped = weights.device.type == "cpu"
+
+    def may_be_written(self) -> bool:
+        """Quickly, for all tensors at once."""
+        ranges: list[list[int]] = []
+        for begin, (_, size) in sorted(self.storages.items()) if self._is_mapped else ():
+            if not ranges or begin > ranges[-1][1] + mmap.PAGESIZE:
+                ranges.append([begin, begin])
+            ranges[-1][1] = max(ranges[-1][1], begin + size)
+        return any(copies_pages_of(*one) is not False for one in ranges)
 
     def is_written(self, tensor: torch.Tensor) -> bool:
-        """Whether this process has its own copy of some of a tensor that lies in the mapping."""
-        storage = tensor.untyped_storage()
-        if not tensor.is_cpu:
+        """Whether this process has written to the storage of a tensor that lies in the mapping."""
+        if not self._is_mapped:
             return False
-        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        if storage.nbytes() > _LARGEST_COPIED:
-            return has_copied_pages(whole, inner=True)
-        source = self.bundle[self.keys[storage.data_ptr()]]
-        return source.is_contiguous and whole.numpy().tobytes() != source.tobytes()
+        storage = tensor.untyped_storage()
+        begin, size = storage.data_ptr(), storage.nbytes()
+        source = self.bundle[self.storages[begin][0]]
+        theirs = _core.in_buffer_of(source, "uint8", (size,), (), source.offset, 0).numpy()
+        ours = np.from_dlpack(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+        # The pages at its ends may have been copied for a neighbour's sake.
+        edge = max(mmap.PAGESIZE, _LARGEST_COPIED // 2)
+        copied = copies_pages_of(begin + edge, begin + size - edge) if size > 2 * edge else None
+        compared = [slice(None)] if copied is None else [slice(edge), slice(-edge, None)]
+        return bool(copied) or not all(np.array_equal(ours[part], theirs[part]) for part in compared)
 
 
 def sizes_in(module: nn.Module, residence: Residence | None) -> tuple[int, dict[str, int]]:
@@ -50,7 +66,7 @@ def sizes_in(module: nn.Module, residence: Residence | None) -> tuple[int, dict[
             if not leaf.numel() or (extent := (leaf.data_ptr(), leaf.nbytes)) in counted:
                 continue
             counted.add(extent)
-            if residence is not None and address_of(leaf) in residence.keys and not residence.is_written(leaf):
+            if residence is not None and address_of(leaf) in residence.storages and not residence.is_written(leaf):
                 shared += leaf.nbytes
             else:
                 private[place.key] = private.get(place.key, 0) + leaf.nbytes

@@ -22,8 +22,17 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SEARCH_DEPTH = 8
+
+
+class Opaque:
+    """Something of tensord's among a module's attributes. It is not searched, and a copy of the module lacks it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
 # These lead to everything in the process, or to nothing.
-_NOT_SEARCHED = (type, types.ModuleType, types.FrameType, types.CodeType, str, int, float)
+_NOT_SEARCHED = (type, types.ModuleType, types.FrameType, types.CodeType, str, int, float, Opaque)
 
 
 def is_plain(value: object) -> TypeGuard[torch.Tensor]:
@@ -49,24 +58,22 @@ def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def has_copied_pages(tensor: torch.Tensor, *, inner: bool = False) -> bool:
-    """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor.
+def has_copied_pages(tensor: torch.Tensor) -> bool:
+    """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor."""
+    return tensor.is_cpu and bool(copies_pages_of(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes))
 
-    With `inner`, the pages that it may share with its neighbours do not count.
-    """
-    if not tensor.is_cpu:
-        return False
-    margin = mmap.PAGESIZE - 1 if inner else 0
-    ends = tensor.data_ptr() + margin, tensor.data_ptr() + tensor.nbytes - 1 - margin
-    first, last = (address // mmap.PAGESIZE for address in ends)
+
+def copies_pages_of(begin: int, end: int) -> bool | None:
+    """The same for a range of addresses. None in a sandbox that does not tell."""
+    first, last = begin // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:
             pages = np.frombuffer(os.pread(table.fileno(), 8 * (last - first + 1), 8 * first), dtype=np.uint64)
     except OSError:
-        # A sandbox may not have it.
-        return False
+        return None
     # The highest bits are: present, swapped, and a file's page.
-    return bool(((pages >> np.uint64(61)) == 0b100).any())
+    flags = pages >> np.uint64(61)
+    return bool(((flags == 0b100) | (flags == 0b010)).any())
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -25,15 +25,17 @@ if TYPE_CHECKING:
 class Spare:
     """A revision in a second mapping, which hooks may write to while an update is undone."""
 
-    def __init__(self, weights: Weights, spellings: Spellings) -> None:
-        self._name, self._bundle, self._spellings = weights.name, weights.bundle, spellings
+    def __init__(self, weights: Weights | None, spellings: Spellings) -> None:
+        """A detached module has no revision."""
+        self._revision = None if weights is None else (weights.name, weights.bundle)
+        self._spellings = spellings
         self._mapped: Weights | None = None
         self._is_fresh = False
 
     def prepare(self, module: nn.Module) -> None:
         """This asks the daemon, so it comes early: once a daemon has been stopped, the mapping would be a copy."""
-        if not self._is_fresh and runs_code_on_load(module):
-            self._mapped, self._is_fresh = Weights(self._name, self._bundle), True
+        if self._revision is not None and not self._is_fresh and runs_code_on_load(module):
+            self._mapped, self._is_fresh = Weights(*self._revision), True
 
     def take(self, keys: Collection[str]) -> dict[str, Any]:
         self._is_fresh = False

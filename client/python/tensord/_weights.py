@@ -28,12 +28,17 @@ if TYPE_CHECKING:
 
 # The meta of a revision that `state_of` made, with the number of its format.
 _MADE = "torch.module"
-MADE_META = {_MADE: "1"}
+MADE_META = {_MADE: "2"}
 CONVERTED_FROM = "transformers.converted_from"
 _LOADERS_META = (_MADE, CONVERTED_FROM, "transformers.origin", "transformers.versions", "transformers.config")
 # Ends the key of an entry that is no dense tensor, and is stored as the bytes of torch.save. No bytes mean that it
 # could not be.
 _SERIALIZED = "@torch.save"
+
+
+def is_made_without_fingerprint(meta: Mapping[str, str]) -> bool:
+    """As release 0.1.0 did."""
+    return meta.get(_MADE) == "1"
 
 
 def state_of(module: nn.Module, *, whole: bool = False) -> dict[str, torch.Tensor]:
@@ -120,8 +125,14 @@ class Weights:
         self.device = torch.device(next((tensor.device for tensor in value.values()), "cpu"))
         self.is_from_a_module = _MADE in value.meta
         self.meta = {key: text for key, text in value.meta.items() if key not in _LOADERS_META}
-        self._tensors = value.torch()
-        self.addresses = {address_of(tensor) for tensor in self._tensors.values()} - {0}
+        self.tensors = value.torch()
+        # By address, a storage's key and size. Of those that begin at one address, the longest counts.
+        self.storages: dict[int, tuple[str, int]] = {}
+        for key, tensor in self.tensors.items():
+            storage = tensor.untyped_storage()
+            if (size := storage.nbytes()) > self.storages.get(address := storage.data_ptr(), ("", 0))[1]:
+                self.storages[address] = key, size
+        self.addresses = set(self.storages)
 
     def __str__(self) -> str:
         return f"revision {self.revision} of {self.name!r}"
@@ -142,7 +153,7 @@ class Weights:
     def state(self, keys: Iterable[str], spellings: Spellings) -> dict[str, Any]:
         """All that it has, and under `keys` where it spells those otherwise."""
         state: dict[str, Any] = {}
-        for key, tensor in self._tensors.items():
+        for key, tensor in self.tensors.items():
             if not key.endswith(_SERIALIZED):
                 state[key] = tensor.detach()
             elif tensor.numel():
@@ -159,19 +170,14 @@ class Weights:
 
     def left_out(self) -> list[str]:
         """The keys whose values the module that it was made of could not publish."""
-        empty = (key for key, tensor in self._tensors.items() if not tensor.numel())
+        empty = (key for key, tensor in self.tensors.items() if not tensor.numel())
         return [key.removesuffix(_SERIALIZED) for key in empty if key.endswith(_SERIALIZED)]
 
     def keys_by_extent(self) -> dict[object, str]:
-        return {extent_of(tensor): key for key, tensor in self._tensors.items() if tensor.numel()}
-
-    def keys_by_address(self) -> dict[int, str]:
-        """Of storages that begin at one address, the longest counts."""
-        storages = sorted((one.untyped_storage().nbytes(), address_of(one), key) for key, one in self._tensors.items())
-        return {address: key for size, address, key in storages if size}
+        return {extent_of(tensor): key for key, tensor in self.tensors.items() if tensor.numel()}
 
     def unwritten_addresses(self) -> set[int]:
-        return self.addresses - {address_of(tensor) for tensor in self._tensors.values() if tensor._version}
+        return self.addresses - {address_of(tensor) for tensor in self.tensors.values() if tensor._version}
 
 
 def device_of(device: object) -> torch.device | None:

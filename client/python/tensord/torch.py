@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import warnings
+import functools
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
 from tensord._attachment import Attachment, with_ordinary_tensors
-from tensord._client import Client, connect
 from tensord._collate import collate
-from tensord._errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied
-from tensord._loader import Loader
+from tensord._errors import InvalidArgument
+from tensord._loader import Keeping, Loader
 from tensord._loading import Reading
 from tensord._module_info import ModuleInfo
+from tensord._module_loaders import BuildLoader, FileLoader
 from tensord._pickling import process_client
 from tensord._publishing import Publication
 from tensord._skeleton import build_and_load
 from tensord._staging import float_name
 from tensord._torch_memory import release_heap
-from tensord._weights import MADE_META, Weights, converted, device_of, state_of
+from tensord._weights import device_of
 
 if TYPE_CHECKING:
+    import os
     from collections.abc import Callable, Iterable, Mapping
 
     import torch
 
+    from tensord._client import Client
     from tensord._skeleton import Watch
 
-__all__ = ["ModuleInfo", "collate", "info", "load_module", "publish", "update"]
+__all__ = ["ModuleInfo", "attach", "collate", "detach", "info", "load_module", "publish", "update"]
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -42,6 +43,9 @@ def load_module(
     weights: str | os.PathLike[str] | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | int | torch.device | None = None,
+    ttl: float | None = None,
+    evictable: bool = False,
+    persist: bool = False,
     client: Client | None = None,
     timeout: float | None = None,
 ) -> _Module:
@@ -55,6 +59,7 @@ def load_module(
 
     `device` is where the weights go; by default they stay where the name or `build()` has them. Parameters come with
     `requires_grad=False`. Writing to one changes only this process's view on the host, and is a fault on a GPU.
+    `ttl`, `evictable` and `persist` are as in `Client.get_or_put`.
     """
     if isinstance(build, nn.Module) or not callable(build):
         raise InvalidArgument(
@@ -62,58 +67,43 @@ def load_module(
             "write lambda: Model(...)"
         )
     place, floats = device_of(device), float_name(dtype)
-    client = connect() if client is None else client
-    made: list[_Module] = []
+    client = process_client() if client is None else client
+    keeping = Keeping(place, ttl, evictable, persist)
+    made: list[Any] = []
+    build_checked = functools.partial(_built, build)
 
-    def build_checked() -> _Module:
-        module = build()
-        if not isinstance(module, nn.Module):
-            raise InvalidArgument(f"build() must return a torch.nn.Module, not a {type(module).__name__}")
-        return module
-
-    def make() -> object:
-        made.append(build_checked())
-        entries = state_of(made[-1])
-        if floats is None:
-            return entries
-        return converted(client, entries, floats, made[-1].state_dict().keys(), place, timeout or 0)
-
-    def attach(module: _Module, watch: Watch) -> Attachment:
+    def attach_first(module: _Module, watch: Watch) -> Attachment:
         # Each module gets a mapping of its own, since its hooks may write to it.
-        shared = Weights(name, value)
+        shared = loader.weights_of(revision, module, timeout)
         shared.require_on(place)
         shared.require_floats(floats, module)
-        return Attachment(module, shared, Reading(expects_files=weights is not None), Loader(name, client), watch)
+        reading = Reading(expects_files=weights is not None)
+        return Attachment(module, shared, reading, loader, loader.has_published(revision), watch)
 
+    loader: Loader
     with with_ordinary_tensors():
         if weights is None:
-            value = client.get_or_put(name, make, MADE_META, device=place, timeout=timeout)
+            loader = BuildLoader(name, client, keeping, build_checked, floats)
+            revision = loader.obtain(timeout, made)
+            loader.forget_a_heavy_build()
         else:
-            value = _load(client, name, weights, floats, place, timeout)
+            loader = FileLoader(name, client, keeping, weights, floats)
+            revision = loader.obtain(timeout)
         if made:
-            module = made.pop()
-            attachment = attach(module, contextlib.nullcontext)
+            module: _Module = made.pop()
+            attachment = attach_first(module, contextlib.nullcontext)
         else:
-            module, attachment = build_and_load(build_checked, attach)
+            module, attachment = build_and_load(build_checked, attach_first)
         attachment.keep(module)
     release_heap()
     return module
 
 
-def _load(
-    client: Client, name: str, path: str | os.PathLike[str], dtype: str | None, device: object, timeout: float | None
-) -> object:
-    """A worker that restarts must come up, also if the file has gone or a newer revision was put by hand."""
-    try:
-        return client.load(name, path, dtype=dtype, device=device, timeout=timeout)
-    except AlreadyExists:
-        why = f"its weights did not come from {os.fspath(path)!r}" + (f" as {dtype}" if dtype else "")
-    except (NotFound, PermissionDenied) as error:
-        if name not in client:
-            raise
-        why = str(error)
-    warnings.warn(f"using what {name!r} already holds, although {why}; remove the name to load afresh", stacklevel=3)
-    return client.get(name)
+def _built(build: Callable[[], _Module]) -> _Module:
+    module = build()
+    if not isinstance(module, nn.Module):
+        raise InvalidArgument(f"build() must return a torch.nn.Module, not a {type(module).__name__}")
+    return module
 
 
 def update(module: nn.Module, timeout: float | None = 0) -> int | None:
@@ -127,6 +117,25 @@ def update(module: nn.Module, timeout: float | None = 0) -> int | None:
     No other thread may be running the module meanwhile.
     """
     return Attachment.within(module).update(module, timeout)
+
+
+def detach(module: nn.Module) -> None:
+    """Lets go of a module's shared weights, so that the daemon can use their room, and keeps the module itself.
+
+    Until `attach`, running it raises InvalidArgument. What is private to it, such as an adapter, stays. No other thread
+    may be running the module meanwhile.
+    """
+    Attachment.within(module).detach(module)
+
+
+def attach(module: nn.Module, timeout: float | None = None) -> int:
+    """Gives a module its name's newest revision, as `update` does, also after `detach`. Returns that revision.
+
+    If the name has gone and the module last had what its loader publishes, that is loaded again, in one process while
+    the others wait for up to `timeout`. Otherwise a missing name raises NotFound. A `timeout` that is a number is also
+    how long to wait for room in a full pool. After any error, a module that was detached still is.
+    """
+    return Attachment.within(module).attach(module, timeout)
 
 
 def publish(
