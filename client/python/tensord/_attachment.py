@@ -13,14 +13,14 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord._derived import Derived, adapted_parameters
-from tensord._detachment import Detachment, layers_of
+from tensord._detachment import Detachment
 from tensord._edits import Edits
 from tensord._errors import InvalidArgument, NotFound, OutOfMemory, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._mapped_loads import mapped_loads
 from tensord._module_info import ModuleInfo
-from tensord._places import filled, places_of, quoted
+from tensord._places import filled, layers_of, places_of, quoted
 from tensord._residence import Residence, sizes_in
 from tensord._torch_memory import address_of, unregistered_tensors
 from tensord._tracing import untraced
@@ -119,7 +119,7 @@ class Attachment:
             )
         if len(found) > 1:
             names = quoted(attachment.name for attachment in found)
-            raise InvalidArgument(f"parts of this module follow {names}; give each part by itself")
+            raise InvalidArgument(f"parts of this module follow {names}; update each part by itself")
         return found[0]
 
     def update(self, outermost: nn.Module, timeout: float | None) -> int | None:
@@ -267,9 +267,10 @@ class Attachment:
                 )
             with self._passing_over_a_misfit(weights.revision):
                 load = Load(module, weights, self._reading, is_update=True)
-            edited = self._edits.find(module, adapted)
             if self._detachment is not None:
                 edited = [key for key in self._detachment.edited(adapted) if key not in self._edits.written]
+            else:
+                edited = self._edits.find(module, adapted, self._residence is None or self._residence.may_be_written())
             if self._device.type == "cuda":
                 # The old revision may have been run on any stream.
                 torch.cuda.synchronize(self._device)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord._errors import InvalidArgument
-from tensord._places import filled, joined, places_of, quoted
+from tensord._places import filled, joined, layers_of, places_of, quoted
 from tensord._torch_memory import address_of, tensors_within
 
 if TYPE_CHECKING:
@@ -18,17 +18,24 @@ if TYPE_CHECKING:
 
 # Enough for a helper object with a dict of tuples. Further off lie trainers and their optimizers.
 _CACHE_DEPTH = 4
+_PLAIN_DATA = (str, int, float, type(None))
 _TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+def _merged(layer: nn.Module) -> object:
+    # torch's __getattr__ takes long to say no.
+    is_own = type(layer).__getattr__ is not nn.Module.__getattr__ or hasattr(type(layer), "merged")
+    return getattr(layer, "merged", None) if is_own else vars(layer).get("merged")
 
 
 def _is_merged(layer: nn.Module) -> bool:
     """As PEFT and loralib say that an adapter has been added to its base weight."""
-    return getattr(layer, "merged", False) is True
+    return _merged(layer) is True
 
 
 def adapted_parameters(outermost: nn.Module) -> set[int]:
     """The ids of those that an adapter can be merged into."""
-    layers = (layer for layer in outermost.modules() if isinstance(getattr(layer, "merged", None), bool))
+    layers = (layer for layer in layers_of(outermost) if isinstance(_merged(layer), bool))
     return {id(parameter) for layer in layers for parameter in layer.parameters()}
 
 
@@ -52,12 +59,13 @@ class _Loose(NamedTuple):
 
 def _loose_tensors(outermost: nn.Module) -> Iterator[_Loose]:
     """Masks and indices do not come from weights, nor does anything in a layer that has none."""
-    seen: dict[int, Any] = {id(one): one for one in outermost.modules()}
+    seen: dict[int, Any] = {id(one): one for one in layers_of(outermost)}
     seen |= {id(tensor): tensor for place, tensor in filled(places_of(outermost, lazy=True)) if place.is_persistent}
     for path, layer in outermost.named_modules():
-        if next(layer.parameters(), None) is None:
+        values = {name: value for name, value in _loose_values(layer).items() if not isinstance(value, _PLAIN_DATA)}
+        if not values or next(layer.parameters(), None) is None:
             continue
-        for attribute, value in _loose_values(layer).items():
+        for attribute, value in values.items():
             for tensor in tensors_within(value, seen, _CACHE_DEPTH):
                 if not isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
                     yield _Loose(joined(path, attribute), layer, attribute, tensor)
@@ -85,7 +93,7 @@ class Caches:
 
     def __init__(self, caches: list[_Cache], outermost: nn.Module) -> None:
         self._caches = caches
-        self._layers = {id(layer): layer for layer in outermost.modules()}
+        self._layers = {id(layer): layer for layer in layers_of(outermost)}
         self.stale: list[_Loose] = []
 
     def review(self, name: str) -> list[str]:

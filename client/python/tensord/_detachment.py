@@ -55,17 +55,6 @@ class _Refusal(Opaque):
         self()
 
 
-def layers_of(module: nn.Module) -> list[nn.Module]:
-    """As `modules()`, which takes several times as long."""
-    layers, seen = [module], {id(module)}
-    for layer in layers:
-        for child in layer._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                layers.append(child)
-    return layers
-
-
 def _dense_tensors(tensors: Iterable[torch.Tensor | None]) -> Iterator[torch.Tensor]:
     for tensor in tensors:
         if type(tensor) in _ORDINARY and tensor is not None and tensor.layout is torch.strided:

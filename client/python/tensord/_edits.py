@@ -48,26 +48,28 @@ class Edits:
                 self._sources[at] = address_of(tensor), key
 
     def follow(self, weights: Weights | None) -> None:
-        """Takes a new mapping of the same revision, or lets go of that, and then finds nothing."""
+        """Takes a new mapping of the same revision, or lets go of that."""
         self._bundle = None if weights is None else weights.bundle
-        # The addresses count only where the values cannot be compared.
-        if weights is not None and weights.device.type != "cpu":
-            self._sources = {at: (address_of(weights.tensors[key]), key) for at, (_, key) in self._sources.items()}
+        if weights is not None:
+            self._sources = {at: (weights.tensors[key].data_ptr(), key) for at, (_, key) in self._sources.items()}
 
-    def find(self, module: nn.Module, adapted: Collection[int]) -> list[str]:
-        """`adapted` has the ids of the parameters that still have an adapter. Training is meant to be overwritten."""
+    def find(self, module: nn.Module, adapted: Collection[int], may_be_written: bool) -> list[str]:
+        """`adapted` has the ids of the parameters that still have an adapter. Training is meant to be overwritten.
+
+        Unless the mapping `may_be_written`, only parameters that have left it are compared.
+        """
         edited = (
             at[0]
             for at, parameter, leaf in _leaves_of_parameters(module)
             if at in self._sources
             and not parameter.requires_grad
+            and (may_be_written or address_of(leaf) != self._sources[at][0])
             and self._differs(leaf, *self._sources[at], may_be_rounded=id(parameter) in adapted)
         )
         return list(dict.fromkeys(edited))
 
     def _differs(self, tensor: torch.Tensor, address: int, key: str, *, may_be_rounded: bool) -> bool:
-        if self._bundle is None:
-            return False
+        assert self._bundle is not None
         if not (is_plain(tensor) and tensor.is_cpu):
             return address_of(tensor) != address
         source = self._bundle[key]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from tensord._places import joined
+from tensord._places import joined, layers_of
 from tensord._torch_memory import REGISTRIES
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class Layout:
         self._path = path
         self._tensors = {name: dict(getattr(layer, name).items()) for name in ("_parameters", "_buffers")}
         self._not_persistent = set(layer._non_persistent_buffers_set)
-        self._keys = [key for key in state_keys if key.startswith(joined(path, ""))]
+        prefix = joined(path, "")
+        self._keys = [key for key in state_keys if key.startswith(prefix)]
         self._children = {
             name: None if child is None else Layout(child, joined(path, name), self._keys)
             for name, child in layer._modules.items()
@@ -120,14 +121,16 @@ class _View:
 
     def __init__(self, outermost: nn.Module, originals: set[int], stack: contextlib.ExitStack) -> None:
         self.changes = Changes()
-        self.in_use = {id(one) for one in (*outermost.modules(), *outermost.parameters(), *outermost.buffers())}
+        layers = layers_of(outermost)
+        tensors = (one for layer in layers for _, one in (*layer._parameters.items(), *layer._buffers.items()))
+        self.in_use = {id(one) for one in (*layers, *tensors) if one is not None}
         self._originals = originals
         self._stack = stack
         self._edits: dict[int, tuple[nn.Module, dict[str, dict[str, Any]]]] = {}
         # A parametrization with an inverse has made something else of the tensor, or keeps state about it.
         self._inverted = {
             id(tensor)
-            for layer in outermost.modules()
+            for layer in layers
             if isinstance(layer, ParametrizationList) and any(hasattr(step, "right_inverse") for step in layer)
             for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
         }
@@ -148,7 +151,7 @@ class _View:
     def plan(self, layer: nn.Module, registry: str, wanted: dict[str, Any]) -> None:
         present = getattr(layer, registry)
         # TorchScript's registries are no dicts, and have the same names for ever.
-        if isinstance(present, dict) and _by_id(present) != _by_id(wanted):
+        if isinstance(present, dict) and (present or wanted) and _by_id(present) != _by_id(wanted):
             self._edits.setdefault(id(layer), (layer, {}))[1][registry] = wanted
 
     def apply(self) -> None:

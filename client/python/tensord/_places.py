@@ -10,14 +10,14 @@ from torch import nn
 from tensord._errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterable
 
     import torch
 
 _KEYS_SHOWN = 8
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Place:
     """One key of a module."""
 
@@ -60,36 +60,51 @@ def quoted(keys: Iterable[str]) -> str:
 
 def _overrides(layer: nn.Module, method: str) -> bool:
     """torch.nn's own overrides, as in BatchNorm, change no tensor that is there."""
-    return not str(getattr(getattr(layer, method), "__module__", "")).startswith("torch.nn.modules.")
+    function = getattr(layer, method)
+    if getattr(function, "__func__", None) is getattr(nn.Module, method):
+        return False
+    return not str(getattr(function, "__module__", "")).startswith("torch.nn.modules.")
 
 
 def _intercepts(layer: nn.Module) -> bool:
     return bool(layer._load_state_dict_pre_hooks) or _overrides(layer, "_load_from_state_dict")
 
 
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Those of `modules()`, which takes several times as long, in another order."""
+    layers, seen = [module], {id(module)}
+    for layer in layers:
+        for child in layer._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)
+    return layers
+
+
 def runs_code_on_load(module: nn.Module) -> bool:
     return _overrides(module, "load_state_dict") or any(
         _intercepts(layer) or layer._load_state_dict_post_hooks or _overrides(layer, "set_extra_state")
-        for layer in module.modules()
+        for layer in layers_of(module)
     )
 
 
 def places_of(module: nn.Module, *, lazy: bool = False) -> list[Place]:
     """With those that hold None. Lazy tensors are refused unless `lazy`."""
-    places = list(_places_below(module, "", _overrides(module, "load_state_dict")))
+    places: list[Place] = []
+    _add_places(places, module, "", _overrides(module, "load_state_dict"))
     for place, tensor in () if lazy else filled(places):
-        if nn.parameter.is_lazy(tensor):
+        if type(tensor) is not nn.Parameter and nn.parameter.is_lazy(tensor):
             raise InvalidArgument(f"{place.key!r} is lazy and has no shape yet; run the module once inside build()")
     return places
 
 
-def _places_below(layer: nn.Module, path: str, is_intercepted: bool) -> Iterator[Place]:
+def _add_places(places: list[Place], layer: nn.Module, prefix: str, is_intercepted: bool) -> None:
     is_intercepted = is_intercepted or _intercepts(layer)
     for attribute, _ in (*layer._parameters.items(), *layer._buffers.items()):
-        yield Place(joined(path, attribute), layer, attribute, is_intercepted)
+        places.append(Place(prefix + attribute, layer, attribute, is_intercepted))
     for name, child in layer._modules.items():
         if child is not None:
-            yield from _places_below(child, joined(path, name), is_intercepted)
+            _add_places(places, child, f"{prefix}{name}.", is_intercepted)
 
 
 def filled(places: Iterable[Place]) -> list[tuple[Place, torch.Tensor]]:

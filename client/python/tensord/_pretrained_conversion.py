@@ -32,6 +32,8 @@ _CURE = "put a checkpoint of this model's class and config, or remove the name s
 def spellings(prefix: str, key: str) -> list[str]:
     """Checkpoints come with and without the base model's prefix, and old ones name a LayerNorm's parts otherwise."""
     keys = [key, key.removeprefix(f"{prefix}."), f"{prefix}.{key}"]
+    if "LayerNorm." not in key:
+        return keys
     old = [
         one.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta") for one in keys
     ]

@@ -37,6 +37,8 @@ _NOT_SEARCHED = (type, types.ModuleType, types.FrameType, types.CodeType, str, i
 
 def is_plain(value: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a dense tensor whose storage has its elements, as a bundle's are."""
+    if type(value) is nn.Parameter or type(value) is torch.Tensor:
+        return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

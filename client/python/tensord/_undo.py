@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tensord._loading import load_into
-from tensord._places import filled, places_of, runs_code_on_load
+from tensord._places import filled, layers_of, places_of, runs_code_on_load
 from tensord._subclasses import is_wrapper
 from tensord._torch_memory import REGISTRIES, address_of, is_plain, private_copy, same_bits
 from tensord._weights import Weights
@@ -47,11 +47,12 @@ def undone_on_failure(
     module: nn.Module, state: dict[str, Any], shared: Collection[int], spare: Spare
 ) -> Iterator[None]:
     """`state` is the module's state dict, and `shared` has the addresses of its tensors in the daemon."""
-    layers = list(module.modules())
+    layers = layers_of(module)
     tables = [vars(layer) for layer in layers] + [getattr(layer, name) for layer in layers for name in REGISTRIES]
-    tables += [vars(tensor) for _, tensor in filled(places_of(module)) if is_wrapper(tensor)]
+    registered = [tensor for _, tensor in filled(places_of(module))]
+    tables += [vars(tensor) for tensor in registered if is_wrapper(tensor)]
     entries = [(table, dict(table.items())) for table in tables]
-    tensors = [(tensor, tensor.detach()) for _, tensor in filled(places_of(module)) if is_plain(tensor)]
+    tensors = [(tensor, tensor.detach()) for tensor in registered if is_plain(tensor)]
     # Only the module's own code writes in place, or to other objects.
     has_code = runs_code_on_load(module)
     contents = [(data, private_copy(data)) for _, data in tensors if has_code and address_of(data) not in shared]
