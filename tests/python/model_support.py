@@ -21,6 +21,8 @@ def in_processes(count, work):
     start = context.Barrier(count)
 
     def run(index, pipe):
+        # torch makes a new thread pool after a fork, and the threads with which transformers loads would race to do so.
+        torch.set_num_threads(1)
         start.wait(PATIENCE)
         try:
             pipe.send((True, work(index)))

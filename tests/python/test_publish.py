@@ -1,6 +1,7 @@
 """tensord.torch.publish and info"""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -258,3 +259,42 @@ def test_a_name_keeps_its_pool_and_its_persistence(tmp_path):
         assert record_after(evictable=True, ttl=60) == ("models", False, True, True)
         with pytest.raises(tensord.AlreadyExists):
             record_after(replace=False)
+
+
+def fill_a_cache(net):
+    net.module[0].cache = net.module[0].weight * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda net: None, None),
+        (lambda net: net.table.weight.data.add_(1), "had been changed"),
+        (lambda net: setattr(net.module[0].bias, "data", torch.ones(64)), "had been changed"),
+        (lambda net: setattr(net.module[0], "bias", nn.Parameter(torch.ones(64))), None),
+        (lambda net: net.register_load_state_dict_post_hook(lambda *_: warnings.warn("ran", stacklevel=1)), "ran"),
+        (fill_a_cache, "was set after"),
+    ],
+)
+def test_a_run_of_like_revisions_is_followed_with_the_same_checks(client, change, complaint):
+    worker = load_module("net", Net)
+    weight = worker.table.weight
+    for seed in range(1, 5):
+        version = weight._version
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if seed == 4:
+                change(worker)
+            revision = publish("net", Net(seed), meta={"step": str(seed)})
+            assert update(worker) == revision
+        assert_same_state(worker.state_dict(), Net(seed).state_dict())
+        assert (info(worker).revision, info(worker).meta) == (revision, {"step": str(seed)})
+        assert weight is worker.head.weight
+        assert weight._version > version
+        assert used_bytes(client) < 1.5 * bytes_of(worker) or complaint
+    assert [complaint in str(one.message) for one in caught] == [True] * bool(complaint)
+    untied = Net(5)
+    untied.head = nn.Linear(64, 301, bias=False)
+    publish("net", untied)
+    with pytest.raises(tensord.InvalidArgument, match="different values for the tied"):
+        update(worker)

@@ -22,6 +22,7 @@ from tensord._mapped_loads import mapped_loads
 from tensord._module_info import ModuleInfo
 from tensord._places import filled, layers_of, places_of, quoted
 from tensord._residence import Residence, sizes_in
+from tensord._swap import Swap
 from tensord._torch_memory import address_of, unregistered_tensors
 from tensord._tracing import untraced
 from tensord._undo import Spare, undone_on_failure
@@ -138,7 +139,7 @@ class Attachment:
                 return
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
-            with self._derived.moving():
+            with self._derived.moving(), torch._C.DisableTorchFunctionSubclass():
                 detachment = Detachment(self.name, layers_of(outermost), self._residence, self._layout.tensors)
             self._detachment = detachment
             self._remap(None)
@@ -228,6 +229,9 @@ class Attachment:
                     return None
                 if self._detachment is not None and not is_retry:
                     return None
+                if outermost is module and self._swapped(module, weights):
+                    self._is_loaders = is_loaders
+                    return weights.revision
                 with self._ending_any_detachment(outermost):
                     load = self._switch(outermost, module, weights, spare)
                 self._is_loaders = is_loaders
@@ -239,7 +243,7 @@ class Attachment:
         if (detachment := self._detachment) is None:
             yield
             return
-        self._addresses = detachment.fill_with_placeholders()
+        self._addresses = detachment.fill_with_placeholders(self._layout.tensors)
         try:
             yield
         except BaseException:
@@ -254,6 +258,20 @@ class Attachment:
         largest = sorted(private, key=private.__getitem__, reverse=True)
         revision, meta = (self._revision, dict(self._meta)) if self._detachment is None else (None, {})
         return ModuleInfo(self.name, revision, meta, shared, sum(private.values()), largest)
+
+    def _swapped(self, module: nn.Module, weights: Weights) -> bool:
+        """Takes the quick way, if `_switch` would have nothing to say and nothing else to do."""
+        if self._swap is None or self._residence is None or not self._swap.is_possible(module, weights):
+            return False
+        self._derived.require_same_merges(module, self.name)
+        if self._residence.may_be_written() or self._derived.caches(module, self._addresses):
+            return False
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self._swap.run(weights)
+        self._remap(weights)
+        self._revision, self._seen, self._meta = weights.revision, weights.revision, weights.meta
+        return True
 
     def _switch(self, outermost: nn.Module, module: nn.Module, weights: Weights, spare: Spare) -> Load:
         self._derived.require_same_merges(outermost, self.name)
@@ -279,7 +297,7 @@ class Attachment:
                     load.run(self._addresses, changes.reassigned)
                 load.warnings += caches.review(self.name)
                 if self._detachment is not None:
-                    self._detachment.require_filled(str(weights), layers_of(outermost), self._layout.tensors)
+                    self._detachment.require_filled(str(weights), layers_of(outermost))
             self._note(module, weights, spare, load)
         self._derived.note(outermost, caches.stale)
         self._seen = weights.revision
@@ -312,6 +330,7 @@ class Attachment:
         self._residence: Residence | None = Residence(weights)
         self._revision, self._meta = weights.revision, weights.meta
         self._unplaced = load.unplaced
+        self._swap = Swap.after(load, module, weights)
 
     def _warn(self, texts: list[str], private: dict[str, int], stacklevel: int = 4) -> None:
         if total := sum(private.values()):

@@ -96,6 +96,9 @@ class Caches:
         self._layers = {id(layer): layer for layer in layers_of(outermost)}
         self.stale: list[_Loose] = []
 
+    def __len__(self) -> int:
+        return len(self._caches)
+
     def review(self, name: str) -> list[str]:
         """After loading, refuses or gives a warning of those that no hook has renewed."""
         stale = [cache for cache in self._caches if cache.is_unchanged(self._layers)]
@@ -142,7 +145,10 @@ class Derived:
                 self._versions[tensor] = _version(tensor)
 
     def require_same_merges(self, outermost: nn.Module, name: str) -> None:
-        if paths := [path for path, layer in outermost.named_modules() if _is_merged(layer) != (layer in self._merged)]:
+        merged = {id(layer) for layer in self._merged}
+        changed = {id(layer) for layer in layers_of(outermost) if _is_merged(layer) != (id(layer) in merged)}
+        if changed:
+            paths = [path for path, layer in outermost.named_modules() if id(layer) in changed]
             raise InvalidArgument(
                 f"{quoted(paths)} cannot follow {name!r}: an adapter has been merged into the weights, or out of "
                 "them, since they were loaded; undo that, as with unmerge_adapter(), then update and do it again"

@@ -82,6 +82,7 @@ class Detachment:
         self._optional: list[_Slot] = []
         self._storages: dict[str, StorageWeakRef] = {}
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+        self._originals: set[int] = set()
         self._refusal = _Refusal(name)
         self._forwards: list[tuple[dict[str, Any], Any]] = []
 
@@ -140,8 +141,9 @@ class Detachment:
             tensor.data = data
         self._allow_running()
 
-    def fill_with_placeholders(self) -> set[int]:
+    def fill_with_placeholders(self, originals: Iterable[torch.Tensor | None]) -> set[int]:
         """So that another revision can be loaded. Each shows one element in its old shape. Returns their addresses."""
+        self._originals = set(map(id, _dense_tensors(originals)))
         for tensor, _, _, shape, _ in self._slots:
             if (kind := (tensor.dtype, tensor.device)) not in self._placeholders:
                 value = math.nan if tensor.is_floating_point() and tensor.element_size() > 1 else 0
@@ -155,10 +157,10 @@ class Detachment:
         parameters = ((key, one) for key, one in self._written.items() if isinstance(one, nn.Parameter))
         return [key for key, one in parameters if not (one.requires_grad or id(one) in adapted)]
 
-    def require_filled(self, revision: str, layers: list[nn.Module], originals: Iterable[torch.Tensor | None]) -> None:
-        """That loading has replaced all placeholders, but for those of `originals` that the layers have dropped."""
+    def require_filled(self, revision: str, layers: list[nn.Module]) -> None:
+        """That loading has replaced all placeholders, but for those of the originals that the layers have dropped."""
         addresses = set(map(address_of, self._placeholders.values()))
-        dropped = set(map(id, _dense_tensors(originals))) - set(map(id, _dense_tensors(_registered(layers))))
+        dropped = self._originals - set(map(id, _dense_tensors(_registered(layers))))
         left = (slot for slot in self._slots if address_of(slot.tensor) in addresses)
         if keys := [slot.key for slot in left if id(slot.tensor) not in dropped]:
             raise InvalidArgument(

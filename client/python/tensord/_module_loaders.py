@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensord._errors import AlreadyExists, NotFound, PermissionDenied
@@ -65,9 +66,9 @@ class FileLoader(Loader):
         self, name: str, client: Client, keeping: Keeping, path: str | os.PathLike[str], dtype: str | None
     ) -> None:
         super().__init__(name, client, keeping)
-        self._shown = os.fspath(path)
+        self._shown = os.fsdecode(path)
         # The process may change its folder before the next time.
-        self._path = self._shown and os.path.join(os.getcwd(), os.path.expanduser(self._shown))
+        self._path = self._shown and str(Path(os.path.expanduser(self._shown)).absolute())
         self._dtype = dtype
         self._loaded_paths: set[str] = set()
 

@@ -121,7 +121,7 @@ class Request:
         self.asks_for_dtype = any(rest.get(key) not in (None, "auto") for key in ("dtype", "torch_dtype"))
         if self._is_local:
             # The process may change its folder before the model is loaded again.
-            self._source = os.path.join(os.getcwd(), self._source)
+            self._source = str(Path(self._source).absolute())
         self._dtype = _dtype_of(rest)
         self._quantizing = _take(rest, ("quantization_config",))
         if self._quantizing and not _is_torchao(self._quantizing["quantization_config"]):

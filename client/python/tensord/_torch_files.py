@@ -31,7 +31,7 @@ def torch_files(path: str) -> list[Path]:
     """The index or the single file, and then any shards. Empty for what the library reads or refuses by itself."""
     try:
         entry = Path(path).absolute()
-        if entry.is_dir():
+        if path and entry.is_dir():
             return _in_folder(entry)
         if entry.name.endswith(_INDEX_ENDING):
             return [entry, *_shards_of(entry)]
