@@ -75,8 +75,8 @@ def _unloaded(layer: Any, *, merge: bool) -> nn.Module:
         raise Unsupported(f"this version of PEFT cannot merge a {type(layer).__name__} by itself; upgrade it")
     if merge:
         layer.merge()
-    plain = layer.get_base_layer()
-    return plain
+    base: nn.Module = layer.get_base_layer()
+    return base
 
 
 def _twin(layer: nn.Module, copied: Callable[[torch.Tensor], torch.Tensor]) -> Any:

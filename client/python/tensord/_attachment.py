@@ -86,6 +86,8 @@ class Attachment:
         self._unkept_loader: Loader | None = loader
         self._is_loaders = is_loaders
         self._detachment: Detachment | None = None
+        self._residence: Residence | None = None
+        self._swap: Swap | None = None
         self._switching = threading.Lock()
         load = Load(module, weights, reading, is_update=False, watch=watch)
         load.run()
@@ -327,7 +329,7 @@ class Attachment:
         load.private |= self._edits.written
         self._addresses = weights.addresses
         self._spare = spare
-        self._residence: Residence | None = Residence(weights)
+        self._residence = Residence(weights)
         self._revision, self._meta = weights.revision, weights.meta
         self._unplaced = load.unplaced
         self._swap = Swap.after(load, module, weights)

@@ -98,7 +98,7 @@ class Detachment:
             storage = tensor.untyped_storage()
             if (found := residence.storages.get(storage.data_ptr())) is None:
                 continue
-            slot = _Slot(tensor, found[0], tensor.storage_offset(), tensor.shape, tensor.stride())
+            slot = _Slot(tensor, found[0], int(tensor.storage_offset()), tensor.shape, tensor.stride())
             self._storages[slot.key] = StorageWeakRef(storage)
             if may_be_written and residence.is_written(tensor):
                 self._written[slot.key] = tensor

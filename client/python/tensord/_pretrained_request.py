@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
+import importlib
 import json
 import os
 import re
@@ -64,7 +65,9 @@ def _is_torchao(config: Any) -> bool:
 
 def _mark_as_quantized(model: Any, config: Any) -> None:
     """As from_pretrained does. torchao changes no layer, so the rest comes with the weights."""
-    quantizer = transformers.quantizers.AutoHfQuantizer.from_config(config, pre_quantized=False)
+    quantizer = importlib.import_module("transformers.quantizers").AutoHfQuantizer.from_config(
+        config, pre_quantized=False
+    )
     quantizer.preprocess_model(model)
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)
@@ -150,9 +153,9 @@ class Request:
         if saved and not _is_torchao(saved):
             raise Unsupported(f"{source!r} is quantized, and {_ONLY_TORCHAO}; load it with transformers")
         # As in transformers, a checkpoint that is quantized stays as it is.
-        self.quantization = saved or self._quantizing.get("quantization_config")
+        self.quantization: Any = saved or self._quantizing.get("quantization_config")
         if isinstance(self.quantization, dict):
-            self.quantization = transformers.TorchAoConfig.from_dict(self.quantization)
+            self.quantization = transformers.TorchAoConfig.from_dict(self.quantization)  # type: ignore[no-untyped-call]
         # None if only the weights can tell.
         self.dtype = self._dtype or getattr(self._config, dtype_key())
         self.config_digest = digest(_settings_in(self._config.to_dict()))

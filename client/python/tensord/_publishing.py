@@ -119,7 +119,9 @@ class Publication:
         merged = {key for part in parts if part.is_merged for key in part.like}
         if len(state) < sum(len(part.like) for part in parts):
             raise InvalidArgument("two keys are the same without their wrappers; publish the model itself")
-        entries = entries_of({key: value for key, value in state.items() if not is_dtensor(value)}, whole=True)
+        entries: dict[str, Any] = entries_of(
+            {key: value for key, value in state.items() if not is_dtensor(value)}, whole=True
+        )
         for key, value in entries.items():
             wrapped(key, value)
         for key, value in (entries | {key: value for key, value in state.items() if is_dtensor(value)}).items():
