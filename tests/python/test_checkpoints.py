@@ -24,7 +24,12 @@ MODELS = {
     "ViTForImageClassification": (VISION, PIXELS),
     "MixtralForCausalLM": (TEXT, TOKENS),
     "LlavaForConditionalGeneration": (
-        {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION, "image_token_index": 1},
+        {
+            "text_config": TEXT | {"model_type": "llama"},
+            "vision_config": VISION,
+            "image_token_index": 1,
+            "image_seq_length": 0,
+        },
         TOKENS,
     ),
 }
@@ -134,7 +139,7 @@ if VERSION >= (5, 0):
             from transformers.conversion_mapping import register_checkpoint_conversion_mapping
             from transformers.core_model_loading import Transpose, WeightConverter
 
-            turned = WeightConverter("o_proj.weight", "o_proj.weight", [Transpose(0, 1)])
+            turned = WeightConverter("o_proj.weight", "o_proj.weight", operations=[Transpose(0, 1)])
             register_checkpoint_conversion_mapping("mixtral", [turned], overwrite=True)
             half = {DTYPE: torch.bfloat16}
             folders = [saved("MixtralForCausalLM", seed, tmp_path) for seed in range(2)]
