@@ -1,4 +1,4 @@
-"""The memory that the weights of distilgpt2 take in 8 workers, each of which has run the model."""
+"""The memory that a model's weights take in several workers, each of which has run the model."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import contextlib
 import importlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import real_model
 from harness import Row, Worker, absent, verdict
 from stores import daemon
 
-WORKERS = 8
 AT_MOST = 1.05
 SEGMENT = re.compile(r"^(\w+)-(\w+) .* /memfd:tensord \(deleted\)\n(?:.*\n)*?Pss: +(\d+) kB", re.MULTILINE)
 
@@ -21,6 +21,10 @@ SEGMENT = re.compile(r"^(\w+)-(\w+) .* /memfd:tensord \(deleted\)\n(?:.*\n)*?Pss
 def _load(socket: str) -> Any:
     os.environ["TENSORD_SOCKET"] = socket
     return importlib.import_module("tensord.transformers").from_pretrained("distilbert/distilgpt2")
+
+
+def _load_int8(socket: str) -> Any:
+    return real_model.shared(socket, real_model.MODEL, "int8")
 
 
 def _forward(model: Any) -> None:
@@ -34,7 +38,11 @@ def _forward(model: Any) -> None:
 
 def _weights(model: Any) -> dict[int, int]:
     """Sizes by address, so that tied weights count once."""
-    return {tensor.data_ptr(): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
+    tensors = []
+    for one in (*model.parameters(), *model.buffers()):
+        inner = one.__tensor_flatten__()[0] if hasattr(one, "__tensor_flatten__") else ()
+        tensors += [getattr(one, name) for name in inner] or [one]
+    return {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
 
 
 def _bytes_taken(model: Any) -> int:
@@ -47,12 +55,20 @@ def _bytes_taken(model: Any) -> int:
 
 def measure(repetitions: int) -> Iterator[Row]:
     """Runs once, since memory does not vary as times do."""
-    work, target = f"weights' total PSS in {WORKERS} workers with distilgpt2", f"at most {AT_MOST}x"
-    if reason := absent("torch", "transformers"):
-        yield Row(work, reason, "", "", target, "not run")
+    yield from _measure("distilgpt2", _load, 8, absent("torch", "transformers"))
+
+
+def measure_int8(repetitions: int) -> Iterator[Row]:
+    yield from _measure(f"{real_model.LABEL} as int8", _load_int8, 4, absent(*real_model.PACKAGES))
+
+
+def _measure(label: str, load: Callable[[str], Any], count: int, obstacle: str | None) -> Iterator[Row]:
+    work, target = f"weights' total PSS in {count} workers with {label}", f"at most {AT_MOST}x"
+    if obstacle:
+        yield Row(work, obstacle, "", "", target, "not run")
         return
     with daemon() as socket, contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(contextlib.closing(Worker(_load, socket))) for _ in range(WORKERS)]
+        workers = [stack.enter_context(contextlib.closing(Worker(load, socket))) for _ in range(count)]
         for running in [worker.start(_forward) for worker in workers]:
             running.result()
         taken = sum(worker.call(_bytes_taken) for worker in workers)

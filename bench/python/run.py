@@ -11,11 +11,14 @@ import time
 import traceback
 
 import cache
+import converting_load
+import following
 import frames
 import full_cache
 import gstreamer
 import large_put
 import model_memory
+import model_switching
 import objects
 import replicas
 import round_trip
@@ -34,6 +37,10 @@ SUBJECTS = {
     "channel": round_trip.measure,
     "gstreamer": gstreamer.measure,
     "model": model_memory.measure,
+    "int8": model_memory.measure_int8,
+    "switch": model_switching.measure,
+    "convert": converting_load.measure,
+    "trainer": following.measure,
     "cache": cache.measure,
     "full": full_cache.measure,
     "sizes": varied_sizes.measure,
@@ -65,6 +72,8 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The fork server skips those that are not installed.
     slow_imports = ["tensord", "torch", "vineyard"] + ["transformers.models.gpt2.modeling_gpt2"] * ("model" in chosen)
+    if {"int8", "switch", "trainer"} & set(chosen):
+        slow_imports.append("transformers.models.llama.modeling_llama")
     processes.set_forkserver_preload(slow_imports)
 
     rows: list[Row] = []
