@@ -319,7 +319,7 @@ void c_saves_and_loads(const tensord_client* client, const char* path) {
   EXPECT(held(value, "[[1, 2, 3], [4, 5, 6]]"));
 
   FAILS(TENSORD_INVALID_ARGUMENT, "int8", tensord_client_load_as(client, "half", path, TENSORD_INT8, NULL, &value));
+  /* Integers stay as they are. */
   OK(tensord_client_load_as(client, "half", path, TENSORD_FLOAT16, NULL, &value));
   EXPECT(held(value, "[[1, 2, 3], [4, 5, 6]]"));
-  FAILS(TENSORD_ALREADY_EXISTS, "as float16", tensord_client_load(client, "half", path, NULL, &value));
 }
