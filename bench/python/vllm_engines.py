@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import random
@@ -202,9 +203,19 @@ def first_token() -> Iterator[Row]:
             yield speed_row(work, hit, "LMCache", peer, 1.5)
 
 
+def _keep_freed_memory(llm: Any) -> None:
+    """Or the page faults of a batch depend on how the heap happens to lie, and two stock engines differ by 15%."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def throughput() -> Iterator[Row]:
     with _tensord(FILLING_BATCHES * BATCH_MIB) as ours, _engines(None, ours) as (stock, with_tensord):
         chances = {stock: random.Random(0), with_tensord: random.Random(0)}
+
+        for engine in chances:
+            engine.call(_keep_freed_memory)
 
         def next_batch(engine: Worker) -> float:
             time.sleep(POLLING_SECONDS)
