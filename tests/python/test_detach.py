@@ -287,3 +287,15 @@ def test_a_process_makes_one_connection_for_all_its_models(client, tmp_path, own
         detach(model)
         attach(model)
     assert len(client.clients()) == (0 if own_client else 1)
+
+
+def test_a_detached_module_is_not_converted_and_never_reads_its_weights_as_another_dtype(client):
+    net = load_module("net", Net)
+    detach(net)
+    for convert in (net.bfloat16, net.norm.double, nn.Sequential(net).half):
+        with pytest.raises(tensord.InvalidArgument, match="detached from 'net'"):
+            convert()
+    net.first.weight.data = net.first.weight.data.bfloat16()
+    attach(net)
+    assert runs_as(net, Net())
+    assert torch.equal(net.double().first.weight, Net().double().first.weight)

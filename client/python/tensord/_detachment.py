@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _ORDINARY = (nn.Parameter, torch.Tensor)
 # Among the keys of a layer's hooks, which torch counts up from 0.
 _HOOK = -1
+# `to` and its like go through `_apply`. They would convert tensors with no elements, and make buffers other objects.
+_REFUSED = ("forward", "_apply")
 
 
 class _Slot(NamedTuple):
@@ -37,10 +39,11 @@ class _Slot(NamedTuple):
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class _Refusal(Opaque):
-    """Stands in for a layer's `forward`, and comes before its `state_dict`."""
+    """Stands in for a layer's methods, and comes before its `state_dict`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -84,7 +87,8 @@ class Detachment:
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         self._originals: set[int] = set()
         self._refusal = _Refusal(name)
-        self._forwards: list[tuple[dict[str, Any], Any]] = []
+        # Each layer's attributes, with those that the refusal has taken the place of.
+        self._covered: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
         optional = {
             id(buffer)
@@ -98,7 +102,7 @@ class Detachment:
             storage = tensor.untyped_storage()
             if (found := residence.storages.get(storage.data_ptr())) is None:
                 continue
-            slot = _Slot(tensor, found[0], int(tensor.storage_offset()), tensor.shape, tensor.stride())
+            slot = _Slot(tensor, found[0], int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype)
             self._storages[slot.key] = StorageWeakRef(storage)
             if may_be_written and residence.is_written(tensor):
                 self._written[slot.key] = tensor
@@ -120,9 +124,11 @@ class Detachment:
                 nothing[kind] = tensor.new_empty(0)
             tensor.data = nothing[kind]
         self._allow_running()
+        refusals = dict.fromkeys(_REFUSED, self._refusal)
         for attributes in map(vars, layers):
-            self._forwards.append((attributes, attributes.get("forward")))
-            attributes["forward"] = attributes["_state_dict_pre_hooks"][_HOOK] = self._refusal
+            self._covered.append((attributes, {name: attributes[name] for name in _REFUSED if name in attributes}))
+            attributes.update(refusals)
+            attributes["_state_dict_pre_hooks"][_HOOK] = self._refusal
 
     def still_held(self) -> list[str]:
         """The keys of the revision's tensors that something else has a view of. It tells them once."""
@@ -134,17 +140,17 @@ class Detachment:
     def restore(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Ends it, with a new mapping of the same revision."""
         unchanged = (slot for slot in self._optional if slot.tensor.shape == slot.shape and slot.tensor.is_cpu)
-        for tensor, key, offset, shape, strides in (*self._slots, *unchanged):
+        for tensor, key, offset, shape, strides, dtype in (*self._slots, *unchanged):
             data = tensors[key]
-            if (data.storage_offset(), data.shape, data.stride(), data.dtype) != (offset, shape, strides, tensor.dtype):
-                data = data.new_empty(0, dtype=tensor.dtype).set_(data.untyped_storage(), offset, shape, strides)
+            if (data.storage_offset(), data.shape, data.stride(), data.dtype) != (offset, shape, strides, dtype):
+                data = data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), offset, shape, strides)
             tensor.data = data
         self._allow_running()
 
     def fill_with_placeholders(self, originals: Iterable[torch.Tensor | None]) -> set[int]:
         """So that another revision can be loaded. Each shows one element in its old shape. Returns their addresses."""
         self._originals = set(map(id, _dense_tensors(originals)))
-        for tensor, _, _, shape, _ in self._slots:
+        for tensor, _, _, shape, *_ in self._slots:
             if (kind := (tensor.dtype, tensor.device)) not in self._placeholders:
                 value = math.nan if tensor.is_floating_point() and tensor.element_size() > 1 else 0
                 self._placeholders[kind] = torch.full((), value, dtype=tensor.dtype, device=tensor.device)
@@ -169,8 +175,9 @@ class Detachment:
             )
 
     def _allow_running(self) -> None:
-        for attributes, forward in self._forwards:
-            del attributes["forward"], attributes["_state_dict_pre_hooks"][_HOOK]
-            if forward is not None:
-                attributes["forward"] = forward
-        self._forwards = []
+        for attributes, covered in self._covered:
+            del attributes["_state_dict_pre_hooks"][_HOOK]
+            for name in _REFUSED:
+                del attributes[name]
+            attributes.update(covered)
+        self._covered = []
