@@ -20,7 +20,7 @@ import tensord
 from tensord.torch import attach, detach, info, load_module, publish, update
 from tensord.transformers import from_pretrained
 
-pytestmark = pytest.mark.filterwarnings("error:.*(stays in memory|was set after|had been changed|stay private)")
+pytestmark = pytest.mark.filterwarnings("error:.*(stays in memory|was set after|had been changed|stay private|another config)")
 
 INPUT = torch.linspace(-1, 1, 2 * 700).view(2, 700)
 TOKENS = torch.arange(3, 15)[None]
@@ -299,3 +299,34 @@ def test_a_detached_module_is_not_converted_and_never_reads_its_weights_as_anoth
     attach(net)
     assert runs_as(net, Net())
     assert torch.equal(net.double().first.weight, Net().double().first.weight)
+
+
+def saved_gpt2(seed, folder, **settings):
+    torch.manual_seed(seed)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, **settings))
+    model.save_pretrained(folder)
+    return model.eval().requires_grad_(False)
+
+
+def test_loading_again_does_not_go_back_to_an_older_commit(client, tmp_path):
+    repository, models = tmp_path / "models--someone--tiny", []
+    for seed, commit in enumerate(["a" * 40, "b" * 40]):
+        newest = saved_gpt2(seed, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / "main").write_text(commit)
+        models.append(from_pretrained("someone/tiny", name="m", cache_dir=tmp_path, local_files_only=True))
+        detach(models[-1])
+    client.remove("m")
+    for model in models:
+        attach(model)
+        assert torch.equal(model(TOKENS).logits, newest(TOKENS).logits)
+
+
+def test_loading_again_warns_if_the_config_has_changed(client, tmp_path):
+    saved_gpt2(0, tmp_path)
+    model = from_pretrained(tmp_path, name="m")
+    detach(model)
+    client.remove("m")
+    saved_gpt2(1, tmp_path, activation_function="relu")
+    with pytest.warns(UserWarning, match="was loaded with another config than this model"):
+        attach(model)

@@ -32,10 +32,13 @@ class PretrainedLoader(Loader):
         self._origin = request.origin(empty)
         self._keys = {place.key for place in places_of(empty)}
         self._conversion = Conversion(name, request, empty)
+        self._has_obtained = False
 
     def obtain(self, timeout: float | None) -> Revision:
         """Also replaces what it has published from other files or with other arguments."""
-        request, made = self._request, False
+        # Other workers may have gone on to a later commit, and the first would now replace that.
+        request = self._request.renewed() if self._has_obtained else self._request
+        self._has_obtained, made = True, False
 
         def make() -> object:
             nonlocal made

@@ -125,6 +125,7 @@ class Request:
         if self._is_local:
             # The process may change its folder before the model is loaded again.
             self._source = str(Path(self._source).absolute())
+        self._call = self._source, model_class, dict(kwargs)
         self._dtype = _dtype_of(rest)
         self._quantizing = _take(rest, ("quantization_config",))
         if self._quantizing and not _is_torchao(self._quantizing["quantization_config"]):
@@ -160,6 +161,10 @@ class Request:
         self.dtype = self._dtype or getattr(self._config, dtype_key())
         self.config_digest = digest(_settings_in(self._config.to_dict()))
         self._class = self._class_from_config() if model_class is None else model_class
+
+    def renewed(self) -> Request:
+        """The same call made now, when the config or the hub's commit may be another."""
+        return Request(*self._call)
 
     def origin(self, model: Any) -> str:
         """Tells apart the requests whose weights may differ."""
