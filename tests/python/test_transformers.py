@@ -224,6 +224,17 @@ def test_a_new_commit_on_the_hub_becomes_a_new_revision(client, tmp_path):
     assert len(client.names()) == 2
 
 
+def test_what_release_0_1_0_published_is_kept_until_the_files_change(client, folder):
+    from_pretrained(folder, name="chat")
+    meta = {key: client.get("chat").meta[key] for key in ("transformers.origin", "transformers.versions")}
+    revision = client.put("chat", gpt2(seed=0).state_dict(), meta)
+    from_pretrained(folder, name="chat")
+    assert client.info("chat")["revision"] == revision
+
+    gpt2(seed=1).save_pretrained(folder)
+    assert same_output(from_pretrained(folder, name="chat"), gpt2(seed=1))
+
+
 def test_a_given_name_follows_its_latest_arguments(client, folder):
     from_pretrained(folder, name="chat")
     assert from_pretrained(folder, name="chat", dtype="bfloat16").dtype == torch.bfloat16

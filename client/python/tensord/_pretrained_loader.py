@@ -11,7 +11,7 @@ from tensord._places import places_of
 from tensord._pretrained_conversion import Conversion
 from tensord._pretrained_request import OTHER_WAY, Request
 from tensord._torch_memory import release_heap
-from tensord._weights import Weights, state_of
+from tensord._weights import Weights, has_no_format, state_of
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -56,7 +56,7 @@ class PretrainedLoader(Loader):
                 release_heap()
                 return revision
             found = revision.value.meta
-            if not revision.is_made or _ORIGIN not in found:
+            if _ORIGIN not in found or not (revision.is_made or has_no_format(found)):
                 return revision
             # A file that has gone is no change: what the daemon has is all that is left of it.
             if found[_ORIGIN] == self._origin and request.versions().items() <= _published_versions(found).items():

@@ -37,8 +37,13 @@ _SERIALIZED = "@torch.save"
 
 
 def is_made_without_fingerprint(meta: Mapping[str, str]) -> bool:
-    """As release 0.1.0 did."""
+    """As in the first format."""
     return meta.get(_MADE) == "1"
+
+
+def has_no_format(meta: Mapping[str, str]) -> bool:
+    """As with all that release 0.1.0 published."""
+    return _MADE not in meta
 
 
 def state_of(module: nn.Module, *, whole: bool = False) -> dict[str, torch.Tensor]:
