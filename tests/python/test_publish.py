@@ -298,3 +298,10 @@ def test_a_run_of_like_revisions_is_followed_with_the_same_checks(client, change
     publish("net", untied)
     with pytest.raises(tensord.InvalidArgument, match="different values for the tied"):
         update(worker)
+
+
+def test_a_negated_view_is_not_taken_for_a_tie(client):
+    numbers = torch.tensor([1 + 2j, 3 + 4j])
+    publish("net", {"plain": numbers.imag, "negated": numbers.conj().imag})
+    found = client.get("net").torch()
+    assert (found["plain"].tolist(), found["negated"].tolist()) == ([2, 4], [-2, -4])

@@ -52,7 +52,8 @@ class Slot(NamedTuple):
 
 def identity_of(tensor: Any) -> Hashable:
     """Equal for torch tensors of the very same elements."""
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride(), tensor.dtype, tensor.is_conj()
+    place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()
+    return place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 class Staging:
