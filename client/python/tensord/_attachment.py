@@ -18,13 +18,12 @@ from tensord._edits import Edits
 from tensord._errors import InvalidArgument, NotFound, OutOfMemory, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
-from tensord._mapped_loads import mapped_loads
 from tensord._module_info import ModuleInfo
+from tensord._ordinary import with_ordinary_tensors
 from tensord._places import filled, layers_of, places_of, quoted
+from tensord._private_bytes import bytes_outside_state, largest_first, warnings_of_private
 from tensord._residence import Residence, sizes_in
 from tensord._swap import Swap
-from tensord._torch_memory import address_of, unregistered_tensors
-from tensord._tracing import untraced
 from tensord._undo import Spare, undone_on_failure
 from tensord._weights import Weights
 
@@ -34,37 +33,8 @@ if TYPE_CHECKING:
     from tensord._loader import Loader, Revision
     from tensord._skeleton import Watch
 
-# Tensors that are no part of a module's state are worth a warning from this size on, or if one is a Parameter.
-_NOTABLE_BYTES = 1 << 20
-
 # By module. Kept apart from it, so that it can still be copied and pickled.
 _attachments = WeakIdKeyDictionary()
-
-
-@contextlib.contextmanager
-def with_ordinary_tensors() -> Iterator[None]:
-    """Leaves inference mode, whose tensors cannot be trained through or switched, and the build() of another model."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(untraced())
-        stack.enter_context(mapped_loads(None))
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-        yield
-
-
-def _other_private_bytes(module: nn.Module) -> dict[str, int]:
-    buffers = [(place.key, tensor) for place, tensor in filled(places_of(module)) if not place.is_persistent]
-    sizes: dict[str, int] = {}
-    has_weights = False
-    counted = {0, *(address_of(tensor) for tensor in module.parameters())}
-    for key, tensor in (*buffers, *unregistered_tensors(module)):
-        # A storage that cannot be resized is not torch's own, and may well be the daemon's.
-        if address_of(tensor) not in counted and tensor.untyped_storage().resizable():
-            counted.add(address_of(tensor))
-            has_weights |= isinstance(tensor, nn.Parameter)
-            sizes[key] = sizes.get(key, 0) + tensor.untyped_storage().nbytes()
-    return sizes if has_weights or sum(sizes.values()) >= _NOTABLE_BYTES else {}
 
 
 class Attachment:
@@ -106,7 +76,7 @@ class Attachment:
         vars(module)["_tensord_loader"], self._unkept_loader = self._unkept_loader, None
         _attachments[module] = self
         texts, private = self._told
-        self._warn(texts, private | _other_private_bytes(module))
+        self._warn(texts, private | bytes_outside_state(module))
 
     @staticmethod
     def within(module: nn.Module) -> Attachment:
@@ -256,10 +226,9 @@ class Attachment:
 
     def info(self, outermost: nn.Module) -> ModuleInfo:
         shared, private = sizes_in(outermost, self._residence)
-        private = self._unplaced | _other_private_bytes(outermost) | private
-        largest = sorted(private, key=private.__getitem__, reverse=True)
+        private = self._unplaced | bytes_outside_state(outermost) | private
         revision, meta = (self._revision, dict(self._meta)) if self._detachment is None else (None, {})
-        return ModuleInfo(self.name, revision, meta, shared, sum(private.values()), largest)
+        return ModuleInfo(self.name, revision, meta, shared, sum(private.values()), largest_first(private))
 
     def _swapped(self, module: nn.Module, weights: Weights) -> bool:
         """Takes the quick way, if `_switch` would have nothing to say and nothing else to do."""
@@ -335,11 +304,5 @@ class Attachment:
         self._swap = Swap.after(load, module, weights)
 
     def _warn(self, texts: list[str], private: dict[str, int], stacklevel: int = 4) -> None:
-        if total := sum(private.values()):
-            largest = sorted(private, key=private.__getitem__, reverse=True)
-            texts.append(
-                f"{total} bytes ({total / 2**20:.1f} MiB) of {self.name!r} stay private to each process: "
-                f"{quoted(largest)}; only parameters and buffers that loading leaves as they are can be shared"
-            )
-        for text in texts:
+        for text in (*texts, *warnings_of_private(self.name, private)):
             warnings.warn(text, stacklevel=stacklevel)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from tensord._attachment import Attachment, with_ordinary_tensors
+from tensord._attachment import Attachment
 from tensord._collate import collate
 from tensord._errors import InvalidArgument
 from tensord._loader import Keeping, Loader
 from tensord._loading import Reading
 from tensord._module_info import ModuleInfo
 from tensord._module_loaders import BuildLoader, FileLoader
+from tensord._ordinary import with_ordinary_tensors
 from tensord._pickling import process_client
 from tensord._publishing import Publication
 from tensord._skeleton import build_and_load

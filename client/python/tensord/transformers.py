@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from tensord._attachment import Attachment, with_ordinary_tensors
+from tensord._attachment import Attachment
 from tensord._errors import InvalidArgument, Unsupported
 from tensord._loader import Keeping
 from tensord._loading import Reading
+from tensord._ordinary import with_ordinary_tensors
 from tensord._pickling import process_client
 from tensord._pretrained_conversion import spellings
 from tensord._pretrained_loader import PretrainedLoader, doubts
