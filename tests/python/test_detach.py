@@ -20,7 +20,9 @@ import tensord
 from tensord.torch import attach, detach, info, load_module, publish, update
 from tensord.transformers import from_pretrained
 
-pytestmark = pytest.mark.filterwarnings("error:.*(stays in memory|was set after|had been changed|stay private|another config)")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*(stays in memory|was set after|had been changed|stay private|another config)"
+)
 
 INPUT = torch.linspace(-1, 1, 2 * 700).view(2, 700)
 TOKENS = torch.arange(3, 15)[None]
