@@ -113,9 +113,14 @@ def test_a_cancelled_batch_loses_nothing(client):
 def test_a_cancelled_batch_goes_to_a_call_that_waits_not_to_a_child_and_else_counts_as_dropped(client):
     tx, rx = client.sender("c"), client.receiver("c")
 
+    # With a buffer that it knows, the receiver has a message as soon as it has left the queue.
+    tensor = client.zeros(1)
+    tx.send(tensor)
+    rx.recv(0)
+
     async def main():
-        tx.send(np.array(0))
-        tx.send(np.array(1))
+        tx.send(tensor)
+        tx.send(tensor)
         gathering = asyncio.create_task(rx.recv_batch_async(3, None))
         while client.channels()[0]["receivers"][0]["queued"]:
             await asyncio.sleep(0)
@@ -128,7 +133,7 @@ def test_a_cancelled_batch_goes_to_a_call_that_waits_not_to_a_child_and_else_cou
         with pytest.raises(tensord.Error):
             rx.recv(0)
 
-    assert number(run(main())) == 0
+    assert run(main()).sequence == 1
     in_child(receive_in_child)
     rx.close()
     assert rx.dropped == 1
@@ -161,9 +166,10 @@ def test_a_batch_that_a_signal_interrupts_loses_nothing(client):
 
     tx, rx = client.sender("c"), client.receiver("c")
     tx.send(np.array(7))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        rx.recv_batch(2, None)
+        rx.recv_batch(2, PATIENCE)
     assert number(rx.recv(0)) == 7
 
 
