@@ -11,7 +11,7 @@ from tensord._errors import Error, InvalidArgument
 from tensord._foreign import dtype_name
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Mapping
+    from collections.abc import Callable, Container, Hashable, Mapping
 
 # With their sizes. Narrower floats are quantised formats, and are left alone.
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -94,3 +94,15 @@ class Staging:
     def tensors(self) -> dict[str, _core.Tensor]:
         assert not self._unfilled
         return self._tensors
+
+
+def staged(
+    tensors: Mapping[str, Any], dtype: str | None, keys: Container[str], allocate: Callable[[int], _core.Tensor]
+) -> dict[str, _core.Tensor]:
+    """Copies of tensors that are all at hand, in one new buffer. Only the floats among `keys` are converted."""
+    for key, tensor in tensors.items():
+        wrapped(key, tensor)
+    slots = {key: Slot.of(one, dtype if key in keys else None, identity_of(one)) for key, one in tensors.items()}
+    staging = Staging(slots, allocate)
+    staging.fill(tensors)
+    return staging.tensors()

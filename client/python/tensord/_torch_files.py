@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensord._errors import InvalidArgument, NotFound, Unsupported
-from tensord._staging import Slot, Staging, identity_of, wrapped
+from tensord._staging import staged
 from tensord._subclasses import Descriptions
 
 if TYPE_CHECKING:
@@ -91,13 +91,8 @@ def read(
 
     descriptions = Descriptions()
     parts = {key: part for item in state.items() for key, part in descriptions.flattened(*item).items()}
-    for key, part in parts.items():
-        wrapped(key, part)
     # The scales of a quantised tensor stay as they are.
-    slots = {key: Slot.of(part, dtype if key in state else None, identity_of(part)) for key, part in parts.items()}
-    staging = Staging(slots, allocate)
-    staging.fill(parts)
-    tensors = staging.tensors()
+    tensors = staged(parts, dtype, state, allocate)
     return tensors if is_bundle or "" not in tensors else tensors[""]
 
 

@@ -12,7 +12,7 @@ import torch
 from tensord._bundle import Bundle
 from tensord._errors import InvalidArgument, Unsupported
 from tensord._places import filled, places_of, quoted
-from tensord._staging import FLOATS, Slot, Staging, identity_of, wrapped
+from tensord._staging import FLOATS, staged
 from tensord._subclasses import Descriptions, is_wrapper
 from tensord._torch_memory import address_of, extent_of, is_plain
 
@@ -89,13 +89,8 @@ def converted(
     client: Client, entries: dict[str, torch.Tensor], dtype: str, keys: Collection[str], device: object, timeout: float
 ) -> Mapping[str, Any]:
     """The entries with the floats among `keys` converted. They lie in a pool, by default one of their own device."""
-    for key, tensor in entries.items():
-        wrapped(key, tensor)
-    slots = {key: Slot.of(one, dtype if key in keys else None, identity_of(one)) for key, one in entries.items()}
     place = device or next((tensor.device for tensor in entries.values()), None)
-    staging = Staging(slots, lambda size: client.empty(size, "uint8", device=place, timeout=timeout))
-    staging.fill(entries)
-    return staging.tensors()
+    return staged(entries, dtype, keys, lambda size: client.empty(size, "uint8", device=place, timeout=timeout))
 
 
 def _serialized(value: object) -> torch.Tensor:
