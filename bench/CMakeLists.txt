@@ -3,12 +3,13 @@ find_package(benchmark REQUIRED)
 add_library(bench_checkpoint STATIC checkpoint.cpp)
 target_link_libraries(bench_checkpoint PUBLIC tensord::client test_support)
 
-add_executable(tensord-demo demo.cpp)
+add_executable(tensord-demo demo/main.cpp demo/team.cpp demo/workers.cpp)
 target_link_libraries(tensord-demo PRIVATE bench_checkpoint tensord_formats)
 add_test(NAME demo COMMAND tensord-demo)
 
+set(harness harness.cpp host.cpp progress.cpp report.cpp)
 add_executable(tensord-bench
-  harness.cpp report.cpp channels.cpp daemon.cpp disk.cpp dma.cpp pauses.cpp requests.cpp restart.cpp
+  ${harness} channels.cpp daemon.cpp disk.cpp dma.cpp pauses.cpp requests.cpp restart.cpp
   scaling.cpp storage.cpp weights.cpp)
 target_link_libraries(tensord-bench PRIVATE bench_checkpoint benchmark::benchmark nlohmann_json::nlohmann_json)
 add_dependencies(tensord-bench tensord-demo)
@@ -32,7 +33,7 @@ endif()
 set_source_files_properties(channels.cpp PROPERTIES COMPILE_DEFINITIONS ICEORYX_ROUDI="${roudi}")
 
 if(TARGET tensord_cuda_header)
-  add_executable(tensord-gpu-bench harness.cpp report.cpp gpu.cpp gpu_producers.cpp)
+  add_executable(tensord-gpu-bench ${harness} gpu.cpp gpu_producers.cpp)
   target_compile_definitions(tensord-gpu-bench PRIVATE TENSORD_GPU_BENCH)
   target_link_libraries(tensord-gpu-bench PRIVATE
     bench_checkpoint benchmark::benchmark nlohmann_json::nlohmann_json tensord_cuda_header Boost::headers)

@@ -9,6 +9,7 @@
 #include <map>
 #include <thread>
 
+#include "progress.hpp"
 #include "report.hpp"
 
 namespace tensord::bench {
@@ -17,6 +18,18 @@ namespace {
 std::vector<Target> targets;
 std::map<std::string, Samples> results;
 cpu_set_t all_cores;
+Progress progress;
+std::size_t measurements = 0;
+
+benchmark::internal::Benchmark* add(const std::string& name, const std::function<void(benchmark::State&)>& run) {
+  ++measurements;
+  return benchmark::RegisterBenchmark(name.c_str(), [=](benchmark::State& state) {
+    progress.begin(name, state.max_iterations);
+    const CoreTime start = CoreTime::now();
+    run(state);
+    results[name].cores.add_since(start);
+  });
+}
 
 class Collector : public benchmark::BenchmarkReporter {
  public:
@@ -49,17 +62,15 @@ bool State::time_pass() {
 }
 
 void measure(const std::string& name, const Body& body) {
-  benchmark::RegisterBenchmark(name.c_str(),
-                               [=](benchmark::State& whole) {
-                                 State state(whole, results[name].passes);
-                                 body(state);
-                               })
-      ->UseRealTime()
-      ->MinTime(0.1);
+  const auto run = [=](benchmark::State& whole) {
+    State state(whole, results[name].passes);
+    body(state);
+  };
+  add(name, run)->UseRealTime()->MinTime(0.1);
 }
 
 void count(const std::string& name, const std::function<double()>& quantity) {
-  benchmark::RegisterBenchmark(name.c_str(), [=](benchmark::State& state) {
+  add(name, [=](benchmark::State& state) {
     for ([[maybe_unused]] auto pass : state) state.counters["quantity"] = quantity();
   })->Iterations(1);
 }
@@ -100,7 +111,9 @@ int main(int argc, char** argv) {
   files.rlim_cur = files.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &files);
 
-  std::string repetitions = "--benchmark_repetitions=7";
+  constexpr std::size_t kRepetitions = 7;
+  const bool runs_all = argc == 1;
+  std::string repetitions = "--benchmark_repetitions=" + std::to_string(kRepetitions);
   std::string interleaving = "--benchmark_enable_random_interleaving=true";
   std::vector<char*> arguments{argv[0], repetitions.data(), interleaving.data()};
   arguments.insert(arguments.end(), argv + 1, argv + argc);
@@ -123,7 +136,12 @@ int main(int argc, char** argv) {
   add_dma();
 #endif
   Collector collector;
+  if (runs_all) progress.expect(measurements * kRepetitions);
+  const CoreTime start = CoreTime::now();
   benchmark::RunSpecifiedBenchmarks(&collector);
+  CoreTime cores;
+  cores.add_since(start);
+  progress.finish();
   const char* json_file = std::getenv("TENSORD_BENCH_JSON");
-  report(targets, results, json_file != nullptr ? json_file : "");
+  report(targets, results, cores, json_file != nullptr ? json_file : "");
 }

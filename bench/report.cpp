@@ -29,6 +29,25 @@ std::string duration(double seconds) {
 
 std::string size(double bytes) { return format_bytes(static_cast<std::uint64_t>(std::max(bytes, 0.0))); }
 
+// bench/python/harness.py has the same limits.
+constexpr double kWidestSpread = 1.5;
+constexpr double kMostStolen = 0.1;
+
+// Why the run cannot decide a target. Empty if it can.
+std::string doubt_about(const Target& target, const std::map<std::string, Samples>& samples_by_name) {
+  if (target.goal == Goal::floor_only || target.goal == Goal::memory_at_most || target.goal == Goal::bytes_at_most)
+    return "";
+  // A count that must be 0 is not a time.
+  if (target.bound == 0) return "";
+  double stolen = samples_by_name.at(target.measured).cores.stolen_share();
+  if (!target.floor.empty()) {
+    const Samples& floor = samples_by_name.at(target.floor);
+    if (floor.spread() > kWidestSpread) return cat("the floor varied by ", number(floor.spread(), "x"));
+    stolen = std::max(stolen, floor.cores.stolen_share());
+  }
+  return stolen > kMostStolen ? cat("the host took ", number(100 * stolen, "%")) : "";
+}
+
 nlohmann::json row_of(const Target& target, const std::map<std::string, Samples>& samples_by_name) {
   const Samples& ours = samples_by_name.at(target.measured);
   const double measured = ours.median();
@@ -78,8 +97,15 @@ double percentile(std::vector<double> samples, double fraction) {
   return samples.at(std::max<std::size_t>(rank, 1) - 1);
 }
 
+double Samples::spread() const {
+  std::vector<double> sorted = runs;
+  std::sort(sorted.begin(), sorted.end());
+  const std::size_t outer = sorted.size() / 4;
+  return sorted.at(sorted.size() - 1 - outer) / sorted.at(outer);
+}
+
 void report(const std::vector<Target>& goals, const std::map<std::string, Samples>& samples_by_name,
-            const std::string& json_file) {
+            const CoreTime& cores, const std::string& json_file) {
   nlohmann::json rows = nlohmann::json::array();
   std::printf("| work | tensord (p99) | floor or peer (p99) | ratio | target | |\n|---|---|---|---|---|---|\n");
   for (const Target& target : goals) {
@@ -88,14 +114,17 @@ void report(const std::vector<Target>& goals, const std::map<std::string, Sample
       continue;
     const bool repeated = !rows.empty() && rows.back()["work"] == target.label;
     nlohmann::json row = row_of(target, samples_by_name);
+    const std::string doubt = doubt_about(target, samples_by_name);
+    if (!doubt.empty()) row.update({{"verdict", "unstable: " + doubt}, {"unstable", doubt}});
     std::string line = repeated ? "the same" : target.label;
     for (const nlohmann::json& cell : row["cells"]) line += cat(" | ", cell.get<std::string>());
     std::printf("| %s | %s |\n", line.c_str(), row["verdict"].get<std::string>().c_str());
     row.erase("cells");
-    if (target.goal != Goal::floor_only) row["met"] = row["verdict"] == "met";
+    if (target.goal != Goal::floor_only && doubt.empty()) row["met"] = row["verdict"] == "met";
     row.erase("verdict");
     rows.push_back(std::move(row));
   }
+  std::printf("\nThe host took %.1f%% of the time in which the cores had work.\n", 100 * cores.stolen_share());
   if (!json_file.empty() && !(std::ofstream(json_file) << rows.dump(1) << "\n")) fail_errno("cannot write ", json_file);
 }
 

@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import server, temporary_folder
+from harness import temporary_folder
+from instructions import counts
 
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
-PASSES = 2000
 AFTER = Path(__file__).resolve().parents[2]
 
 Figures = dict[str, float]
@@ -48,36 +48,6 @@ def python(tree: Path) -> Figures:
     return _rows(tree, *command, PYTHONPATH=str(tree / "build/bench-package"))
 
 
-def _instructions(tree: Path, work: str, passes: int) -> dict[str, int]:
-    with temporary_folder() as folder:
-        config = Path(folder, "config")
-        config.write_text("spin = 0\n[pool.default]\ncapacity = '256MiB'\n")
-        callgrind = ["valgrind", "--quiet", "--tool=callgrind"]
-        daemon = Path(folder, "start")
-        program = tree / "build/release/bin/tensord"
-        daemon.write_text(
-            f'#!/bin/sh\nexec {" ".join(callgrind)} --callgrind-out-file={folder}/daemon "{program}" "$@"'
-        )
-        daemon.chmod(0o700)
-        with server(daemon, "--no-keeper", "--config", str(config)) as socket:
-            client = [AFTER / "build/release/bin/tensord-counts", socket, work, str(passes)]
-            library = {"LD_LIBRARY_PATH": str(tree / "build/release/lib")}
-            out = f"--callgrind-out-file={folder}/client"
-            subprocess.run([*callgrind, out, *client], env=os.environ | library, check=True)
-        totals = {side: Path(folder, side).read_text().partition("\nsummary: ")[2] for side in ("client", "daemon")}
-        return {side: int(total.split()[0]) for side, total in totals.items()}
-
-
-def counts(tree: Path) -> Figures:
-    """For one pass, as the difference between a long run and a short one."""
-    figures: Figures = {}
-    for work in ("allocate", "guards", "message", "get", "put"):
-        short, long = (_instructions(tree, work, passes) for passes in (PASSES, 2 * PASSES))
-        for side in ("client", "daemon") if work in ("get", "put") else ("client",):
-            figures[f"instructions of {work}, in the {side}"] = (long[side] - short[side]) / PASSES
-    return figures
-
-
 def compare(measure: Callable[[Path], Figures], trees: tuple[Path, Path], rounds: int) -> None:
     samples: dict[str, dict[Path, list[float]]] = defaultdict(lambda: defaultdict(list))
     for turn in range(rounds):
@@ -98,7 +68,7 @@ def main() -> None:
     measures = {"counts": (counts, 1), "cpp": (cpp, ROUNDS), "python": (python, ROUNDS)}
     if unknown := set(parts) - measures.keys():
         sys.exit(f"there is no part {unknown.pop()!r}; choose from {', '.join(measures)}")
-    print("| work, in seconds, bytes or a count | before | after | change | range before |\n|---|---|---|---|---|")
+    print("| work, in seconds, bytes or instructions | before | after | change | range before |\n|---|---|---|---|---|")
     for measure, rounds in map(measures.__getitem__, parts):
         compare(measure, (Path(before), Path(after)), rounds)
 

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Row, Timing, Worker, floor_row, medians, print_table, processes, temporary_folder
+from harness import Row, Timing, Worker, floor_row, medians, run_subjects, processes, temporary_folder
+from own_memory import own_bytes
 from support import Daemon, code_in, eventually, used_bytes
 
 import tensord
@@ -165,13 +166,6 @@ def nixl() -> Iterator[Row]:
     yield floor_row("NIXL over TCP, 256 MiB", Timing(times[4::2]), "a plain socket", Timing(times[5::2]))
 
 
-def _own_bytes(_: object) -> int:
-    """The PSS of the heap and of mapped checkpoints. That of libraries depends on what else the machine runs."""
-    heap = re.findall(r"^Pss_Anon: +(\d+)", Path("/proc/self/smaps_rollup").read_text(), re.MULTILINE)
-    files = re.findall(r"/blobs/.*\n(?:.*\n)*?Pss: +(\d+)", Path("/proc/self/smaps").read_text())
-    return 1024 * sum(map(int, heap + files))
-
-
 def _load(kept: list[object], code: str, socket: str | None) -> None:
     import tensord.torch
     from tensord._torch_memory import release_heap
@@ -189,10 +183,10 @@ def _added_bytes(code: str, shared: bool) -> int:
         workers = [stack.enter_context(contextlib.closing(Worker(list))) for _ in range(WORKERS)]
         for worker in workers:
             worker.call(len)
-        before = sum(worker.call(_own_bytes) for worker in workers)
+        before = sum(worker.call(own_bytes) for worker in workers)
         for worker in workers:
             worker.call(_load, code, os.environ["TENSORD_SOCKET"] if shared else None)
-        return int(sum(worker.call(_own_bytes) for worker in workers) - before + used_bytes(client))
+        return int(sum(worker.call(own_bytes) for worker in workers) - before + used_bytes(client))
 
 
 def models() -> Iterator[Row]:
@@ -213,4 +207,4 @@ if __name__ == "__main__":
     subjects = {subject.__name__: subject for subject in (triton, onnx, nixl, models)}
     if unknown := set(sys.argv[1:]) - set(subjects):
         sys.exit(f"cannot measure {', '.join(sorted(unknown))}; choose from {', '.join(subjects)}")
-    print_table([row for name in sys.argv[1:] or subjects for row in subjects[name]()])
+    run_subjects({name: subjects[name] for name in sys.argv[1:] or subjects})

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
+import functools
 import resource
 import signal
-import sys
-import time
-import traceback
 
 import cache
 import converting_load
+import fan_out
 import following
 import frames
 import full_cache
@@ -22,11 +20,12 @@ import model_switching
 import objects
 import replicas
 import round_trip
+import serving_workers
 import small_patch
 import small_values
 import varied_sizes
 import weights
-from harness import Row, print_table, processes, write_json
+from harness import processes, run_subjects
 
 SUBJECTS = {
     "small": small_values.measure,
@@ -35,9 +34,11 @@ SUBJECTS = {
     "weights": weights.measure,
     "queue": frames.measure,
     "channel": round_trip.measure,
+    "cameras": fan_out.measure,
     "gstreamer": gstreamer.measure,
     "model": model_memory.measure,
     "int8": model_memory.measure_int8,
+    "workers": serving_workers.measure,
     "switch": model_switching.measure,
     "convert": converting_load.measure,
     "trainer": following.measure,
@@ -62,7 +63,7 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def main() -> int:
+def main() -> None:
     arguments = _arguments()
     chosen = [subject for subject in SUBJECTS if subject in arguments.subjects or not arguments.subjects]
 
@@ -72,24 +73,12 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The fork server skips those that are not installed.
     slow_imports = ["tensord", "torch", "vineyard"] + ["transformers.models.gpt2.modeling_gpt2"] * ("model" in chosen)
-    if {"int8", "switch", "trainer"} & set(chosen):
+    if {"int8", "workers", "switch", "trainer"} & set(chosen):
         slow_imports.append("transformers.models.llama.modeling_llama")
     processes.set_forkserver_preload(slow_imports)
 
-    rows: list[Row] = []
-    for subject in chosen:
-        start = time.monotonic()
-        try:
-            rows += SUBJECTS[subject](arguments.repetitions)
-        except Exception:
-            traceback.print_exc()
-            rows.append(Row(subject, "", "", "", "", "**failed**"))
-        print(f"{subject}: {time.monotonic() - start:.0f} s", file=sys.stderr)
-    print_table(rows)
-    if path := os.environ.get("TENSORD_BENCH_JSON"):
-        write_json(rows, path)
-    return int(any(row.verdict == "**failed**" for row in rows))
+    run_subjects({subject: functools.partial(SUBJECTS[subject], arguments.repetitions) for subject in chosen})
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -24,6 +24,7 @@ TARGETS: dict[type[Store], float] = {
     stores.SafetensorsFiles: 1,
     stores.PlainFiles: 1,
 }
+PUT_BESIDE_FILES = 1.5
 
 
 @contextlib.contextmanager
@@ -69,4 +70,5 @@ def measure(repetitions: int) -> Iterator[Row]:
     for work in (PUT, GET):
         for peer, target in TARGETS.items():
             theirs = absent(*peer.packages) or seconds[work, peer]
-            yield speed_row(work, seconds[work, stores.Tensord], peer.label, theirs, target)
+            at_least = PUT_BESIDE_FILES if (work, peer) == (PUT, stores.PlainFiles) else target
+            yield speed_row(work, seconds[work, stores.Tensord], peer.label, theirs, at_least)

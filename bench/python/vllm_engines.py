@@ -20,13 +20,13 @@ from harness import (
     Row,
     Timing,
     Worker,
-    floor_row,
+    gain_row,
     medians,
-    print_table,
+    run_subjects,
     server,
     speed_row,
     temporary_folder,
-    verdict,
+    time_row,
 )
 from huggingface_hub import snapshot_download
 
@@ -194,9 +194,8 @@ def first_token() -> Iterator[Row]:
                 (hit, own), (tokens, expected) = _hits([with_tensord, stock], for_stock)
             if tokens != expected:
                 raise RuntimeError(f"the tokens are {tokens}, and not {expected}")
-            row = floor_row(work, hit, "a hit in the engine's own prefix cache", own)
-            yield row._replace(target="at most 1.3x", verdict=verdict(hit <= 1.3 * own))
-            yield speed_row(work, hit, "stock vLLM", miss, 0)._replace(target="", verdict="")
+            yield time_row(work, hit, "a hit in the engine's own prefix cache", own, 1.3)
+            yield gain_row(work, hit, "stock vLLM", miss)
 
             with _engines(theirs) as (with_lmcache,):
                 (hit, peer), _ = _hits([with_tensord, with_lmcache], for_lmcache)
@@ -233,4 +232,4 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(subjects):
         sys.exit(f"cannot measure {', '.join(sorted(unknown))}; choose from {', '.join(subjects)}")
     os.environ.update(ENVIRONMENT, OMP_NUM_THREADS=str(len(os.sched_getaffinity(0))))
-    print_table([row for name in sys.argv[1:] or subjects for row in subjects[name]()])
+    run_subjects({name: subjects[name] for name in sys.argv[1:] or subjects})

@@ -37,6 +37,7 @@ class Checkpoint {
   [[nodiscard]] const std::map<std::string, std::string>& meta() const { return meta_; }
   [[nodiscard]] std::uint64_t buffer_size() const { return buffer_size_; }
 
+  [[nodiscard]] const auto& sources() const { return sources_; }
   [[nodiscard]] const Origin& origin() const { return origin_; }
 
   // Fills buffer_size() bytes: the tensors, and zeros between them. Fails with Code::changed when a file is no longer
