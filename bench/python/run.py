@@ -74,7 +74,7 @@ def main() -> None:
     # The fork server skips those that are not installed.
     slow_imports = ["tensord", "torch", "vineyard"] + ["transformers.models.gpt2.modeling_gpt2"] * ("model" in chosen)
     if {"int8", "workers", "switch", "trainer"} & set(chosen):
-        slow_imports.append("transformers.models.llama.modeling_llama")
+        slow_imports += ["transformers.models.llama.modeling_llama", "torchao.quantization", "tensord.transformers"]
     processes.set_forkserver_preload(slow_imports)
 
     run_subjects({subject: functools.partial(SUBJECTS[subject], arguments.repetitions) for subject in chosen})

@@ -33,6 +33,31 @@ TEST_F(Names, AnotherProcessReadsWhatWasPut) {
   EXPECT_EQ(reader.wait(), 0);
 }
 
+TEST_F(Names, TensorsThatDifferInOneRespectKeepItInWhateverOrderTheyArePut) {
+  const Tensor square = client.tensor("sixteen numbers.", {4, 4}, DType::uint8);
+  const Tensor as_image = square.as_image({.fourcc = parse_fourcc("GREY"), .width = 4, .height = 4});
+  const std::vector<Tensor> tensors{square,
+                                    as_image,
+                                    square.view({4, 4}),
+                                    square.view({2, 8}),
+                                    square.permute({1, 0}),
+                                    square.slice(0, 0, 2),
+                                    square.slice(0, 2, 4),
+                                    client.tensor("sixteen others..", {4, 4}, DType::int8)};
+  client.put("frozen", square);
+  client.put("frozen", tensors.back());
+  for (const Tensor& before : tensors) {
+    for (const Tensor& tensor : tensors) {
+      client.put("before", before);
+      client.put("after", tensor);
+      const Tensor found = other.get("after").tensor();
+      EXPECT_EQ(to_string(found), to_string(tensor));
+      EXPECT_EQ(found.strides(), tensor.strides());
+      EXPECT_EQ(found.image(), tensor.image());
+    }
+  }
+}
+
 TEST_F(Names, PutIfRevisionReplacesOnlyThatRevision) {
   const std::uint64_t first = client.put_if_revision("a", numbers(1), 0);
   const Tensor refused = numbers(2);

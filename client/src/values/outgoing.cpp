@@ -44,7 +44,7 @@ void Outgoing::copy_into_pool(std::vector<TensorState*> tensors, const Placement
   while (!tensors.empty()) {
     const Placement placement = on_device_of(*tensors.front()->storage, asked);
     const memory::Device* source = tensors.front()->storage->device();
-    const auto elsewhere = std::stable_partition(tensors.begin(), tensors.end(), [&](const TensorState* tensor) {
+    const auto elsewhere = std::stable_partition(tensors.begin() + 1, tensors.end(), [&](const TensorState* tensor) {
       return tensor->storage->device() == source || on_device_of(*tensor->storage, asked).device == placement.device;
     });
     const Packing packing({tensors.begin(), elsewhere});
@@ -53,8 +53,12 @@ void Outgoing::copy_into_pool(std::vector<TensorState*> tensors, const Placement
   }
 }
 
-wire::Content Outgoing::gather() {
+std::string Outgoing::list_parts() {
   parts_.clear();
+  if (const TensorState* tensor = single()) {
+    parts_.push_back(tensor->storage);
+    return index_of_single(*tensor);
+  }
   wire::Index index;
   std::unordered_map<const Storage*, std::uint32_t> numbers;
   for (const auto& [key, tensor] : entries_) {
@@ -68,9 +72,12 @@ wire::Content Outgoing::gather() {
     fail(Code::invalid_argument, "a value can lie in at most ", wire::kMaxTensorBuffers,
          " buffers; make its tensors views of fewer");
   }
+  return wire::encode(index);
+}
 
+wire::Content Outgoing::gather() {
   wire::Content content = content_;
-  content.index = wire::encode(index);
+  content.index = list_parts();
   // An empty bundle gets such a buffer too, because every value lies in some pool.
   if (content.index.size() > wire::kMaxInlineIndexBytes || parts_.empty()) {
     content.index_in_buffer = true;
@@ -126,19 +133,20 @@ void require_support(const Session& session, const wire::Put& request) {
 
 bool is_in_doubt(const Response& response) { return response.failed_with(Code::unavailable); }
 
-std::uint64_t put(Session& session, wire::Put request, const Value& value, const wire::Annotations& annotations,
+std::uint64_t put(Session& session, const wire::Put& request, const Value& value, const wire::Annotations& annotations,
                   const Placement& placement) {
   wire::check_name(request.name);
   require_support(session, request);
   const TimeLimit limit(placement.timeout);
   Outgoing outgoing(session, value, annotations, placement);
   while (true) {
-    request.value = outgoing.describe();
+    wire::Put attempt = request;
+    attempt.value = outgoing.describe();
     bool published = false;
     AtExit freeze([&] {
       if (!request.writable) outgoing.freeze(published);
     });
-    Response response = session.call(request);
+    Response response = session.call(std::move(attempt));
     published = std::holds_alternative<wire::Published>(response.reply.result);
     if (published) return response.as<wire::Published>().revision;
     if (!is_in_doubt(response)) freeze.dismiss();

@@ -40,6 +40,8 @@ class Outgoing {
   };
 
   void copy_into_pool(std::vector<TensorState*> tensors, const Placement& asked);
+  // Returns the encoded index.
+  std::string list_parts();
 
   Session& session_;
   Placement placement_;
@@ -55,7 +57,7 @@ void require_support(const Session& session, const wire::Put& request);
 bool is_in_doubt(const Response& response);
 
 // `request` has the name and the conditions. Returns the revision.
-std::uint64_t put(Session& session, wire::Put request, const Value& value, const wire::Annotations& annotations,
+std::uint64_t put(Session& session, const wire::Put& request, const Value& value, const wire::Annotations& annotations,
                   const Placement& placement);
 
 // With a `sponsor`, the time to live starts only when that has ended.

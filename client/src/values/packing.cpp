@@ -22,10 +22,12 @@ bool same_view(const TensorState& one, const TensorState& other) {
 
 Packing::Packing(std::vector<TensorState*> tensors) : tensors_(std::move(tensors)) {
   // Tensors without elements go last, so that they cannot split a group.
-  std::stable_sort(tensors_.begin(), tensors_.end(), [](const TensorState* a, const TensorState* b) {
+  const auto by_address = [](const TensorState* a, const TensorState* b) {
     return std::pair(a->layout.elements() == 0, addresses_of(*a).begin) <
            std::pair(b->layout.elements() == 0, addresses_of(*b).begin);
-  });
+  };
+  // Sorting would allocate even for one.
+  if (tensors_.size() > 1) std::stable_sort(tensors_.begin(), tensors_.end(), by_address);
 
   std::vector<Group> overlapping;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {

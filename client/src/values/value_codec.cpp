@@ -102,23 +102,32 @@ Single parse_single(std::string_view index) {
   return single;
 }
 
-// Tensors of one shape tend to follow each other, and parsing is a tenth of what a get costs outside the kernel. The
-// memo owns no heap and is never destroyed, so calls from a thread's last destructors can still use it.
+// The last single tensor, with no storage, and its index. Tensors of one shape tend to follow each other, and the index
+// is a tenth of what a get costs outside the kernel, and a quarter of a put. It owns no heap and is never destroyed, so
+// calls from a thread's last destructors can still use it.
+class SingleMemo {
+ public:
+  [[nodiscard]] std::string_view index() const { return {index_.data(), size_}; }
+  [[nodiscard]] const Single* single() const {
+    return size_ != 0 ? std::launder(reinterpret_cast<const Single*>(single_.data())) : nullptr;
+  }
+  void keep(std::string_view index, const Single& single) {
+    if (index.size() > index_.size() || single.tensor.layout.rank() > Layout::kInlineRank) return;
+    size_ = index.copy(index_.data(), index_.size());
+    new (single_.data()) Single(single);
+  }
+
+ private:
+  std::array<char, 64> index_;
+  std::size_t size_;
+  alignas(Single) std::array<std::byte, sizeof(Single)> single_;
+};
+
 Single recall_single(std::string_view index) {
-  struct Memo {
-    std::array<char, 64> index;
-    std::size_t size;
-    alignas(Single) std::array<std::byte, sizeof(Single)> single;
-  };
-  thread_local Memo memo{};
-  if (memo.size != 0 && index == std::string_view(memo.index.data(), memo.size)) {
-    return *std::launder(reinterpret_cast<const Single*>(memo.single.data()));
-  }
+  thread_local SingleMemo memo{};
+  if (const Single* last = memo.single(); last != nullptr && index == memo.index()) return *last;
   Single single = parse_single(index);
-  if (index.size() <= memo.index.size() && single.tensor.layout.rank() <= Layout::kInlineRank) {
-    memo.size = index.copy(memo.index.data(), memo.index.size());
-    new (memo.single.data()) Single(single);
-  }
+  memo.keep(index, single);
   return single;
 }
 
@@ -156,6 +165,18 @@ void append_to_index(wire::Index& index, std::string_view key, const TensorState
   index.shapes.insert(index.shapes.end(), layout.shape().begin(), layout.shape().end());
   if (strided) index.strides.insert(index.strides.end(), layout.strides().begin(), layout.strides().end());
   if (tensor.image) append_image(index.images, tensor.image);
+}
+
+std::string index_of_single(const TensorState& tensor) {
+  thread_local SingleMemo memo{};
+  if (const Single* last = memo.single(); last != nullptr && !tensor.image && last->tensor.layout == tensor.layout &&
+                                          last->tensor.base == tensor.base && last->tensor.is_view == tensor.is_view)
+    return std::string(memo.index());
+  wire::Index index;
+  append_to_index(index, {}, tensor, 0);
+  std::string encoded = wire::encode(index);
+  if (!tensor.image) memo.keep(encoded, {{{}, tensor.layout, tensor.base, tensor.is_view}});
+  return encoded;
 }
 
 std::optional<Layout> single_layout(std::string_view index) {

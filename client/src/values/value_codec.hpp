@@ -12,6 +12,8 @@ class Session;
 struct Response;
 
 void append_to_index(wire::Index& index, std::string_view key, const TensorState& tensor, std::uint32_t part);
+// The encoded index of a value that is this tensor alone.
+std::string index_of_single(const TensorState& tensor);
 
 // The layout of the one tensor in an encoded index, or nothing if that is not what it is.
 std::optional<Layout> single_layout(std::string_view index);
