@@ -117,13 +117,13 @@ Json record(const Trimmed& trimmed) { return Json::object({{"trimmed_bytes", tri
 
 Json record(const Stopped& stopped) { return Json::object({{"stopped_pid", stopped.pid}}); }
 
-Json record(const EndInfo& end, const Traffic& traffic, bool receives) {
+Json record(const EndDetails& end, const Traffic& traffic, bool receives) {
   Json result{{"id", end.id},   {"client", end.client},       {"pid", pid_or_null(end.pid)},
               {"uid", end.uid}, {"user", user_name(end.uid)}, {"command", end.command},
               {"age", end.age}, {"messages", end.messages},   {"rate", traffic.rates.at(end.id)}};
   if (!receives) return result;
   result.update({{"policy", to_string(end.policy)},
-                 {"group", traffic.groups.contains(end.id) ? Json(traffic.groups.at(end.id)) : Json()},
+                 {"group", end.group.empty() ? Json() : Json(end.group)},
                  {"depth", end.depth},
                  {"queued", end.queued},
                  {"kept", end.kept},
@@ -132,13 +132,13 @@ Json record(const EndInfo& end, const Traffic& traffic, bool receives) {
 }
 
 Json record(const Traffic& traffic) {
-  const auto records = [&](const std::vector<EndInfo>& ends, bool receive) {
+  const auto records = [&](const std::vector<EndDetails>& ends, bool receive) {
     Json list = Json::array();
-    for (const EndInfo& end : ends) list.push_back(record(end, traffic, receive));
+    for (const EndDetails& end : ends) list.push_back(record(end, traffic, receive));
     return list;
   };
   Json list = Json::array();
-  for (const ChannelInfo& channel : traffic.channels) {
+  for (const ChannelDetails& channel : traffic.channels) {
     list.push_back({{"name", channel.name},
                     {"senders", records(channel.senders, false)},
                     {"receivers", records(channel.receivers, true)}});

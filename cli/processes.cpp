@@ -56,8 +56,7 @@ PythonProgram program_in(const std::vector<std::string>& words) {
   return {};
 }
 
-// Empty unless it is Python that runs a file or a module.
-std::string script_of(pid_t pid) {
+std::string script_in_proc(pid_t pid) {
   constexpr int kMostGenerations = 8;
   for (int generation = 0; generation < kMostGenerations && pid != 0; ++generation, pid = parent_of(pid)) {
     const auto [option, text] = program_in(command_line_of(pid));
@@ -93,12 +92,17 @@ Clients ProcessFinder::group(std::vector<ClientInfo> records) {
     process.age = std::max(process.age, record.age);
   }
   for (ProcessInfo& process : processes) {
-    std::string script = script_of(process.pid);
-    if (script.empty()) continue;
-    if (!shares_pids_) shares_pids_ = shares_our_pids(client_);
-    if (*shares_pids_) process.command = std::move(script);
+    if (std::string script = script_of(process.pid); !script.empty()) process.command = std::move(script);
   }
   return {std::move(records), std::move(processes)};
+}
+
+std::string ProcessFinder::script_of(std::int32_t pid) {
+  std::string script = script_in_proc(pid);
+  if (script.empty()) return script;
+  if (!shares_pids_) shares_pids_ = shares_our_pids(client_);
+  if (!*shares_pids_) script.clear();
+  return script;
 }
 
 }  // namespace tensord::cli

@@ -16,6 +16,8 @@ class ProcessFinder {
   explicit ProcessFinder(Client client) : client_(std::move(client)) {}
 
   Clients group(std::vector<ClientInfo> records);
+  // Empty unless the process is known to be Python that runs a file or a module.
+  std::string script_of(std::int32_t pid);
 
  private:
   Client client_;

@@ -68,9 +68,9 @@ struct Stopped {
 };
 
 struct Traffic {
-  std::vector<ChannelInfo> channels;
+  std::vector<ChannelDetails> channels;
   std::map<std::uint64_t, double> rates;        // Messages per second, by end.
-  std::map<std::uint64_t, std::string> groups;  // By end.
+  std::map<std::int32_t, std::string> scripts;  // By pid, for a table. Empty where it is not known.
 };
 
 struct Overview {

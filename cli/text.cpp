@@ -209,18 +209,18 @@ std::string describe(const Traffic& traffic) {
                {"KEPT", kRight},
                {"DROPPED", kRight},
                {"COMMAND"}});
-  for (const ChannelInfo& channel : traffic.channels) {
-    const auto add = [&](const EndInfo& end, bool receives) {
+  for (const ChannelDetails& channel : traffic.channels) {
+    const auto add = [&](const EndDetails& end, bool receives) {
       const auto if_receives = [receives](const std::string& text) { return receives ? text : "-"; };
-      const auto group = traffic.groups.find(end.id);
-      const std::string kind =
-          group != traffic.groups.end() ? "in " + group->second : std::string(to_string(end.policy));
+      const std::string kind = end.group.empty() ? std::string(to_string(end.policy)) : "in " + end.group;
+      const std::string& script = traffic.scripts.at(end.pid);
+      const std::string& command = script.empty() ? end.command : script;
       table.add({channel.name, receives ? kind : "sender", end.pid == 0 ? "-" : cat(end.pid), user_name(end.uid),
                  cat(end.messages), format_rate(traffic, end), if_receives(cat(end.queued, "/", end.depth)),
-                 if_receives(cat(end.kept)), if_receives(cat(end.dropped)), end.command.empty() ? "-" : end.command});
+                 if_receives(cat(end.kept)), if_receives(cat(end.dropped)), command.empty() ? "-" : command});
     };
-    for (const EndInfo& end : channel.senders) add(end, false);
-    for (const EndInfo& end : channel.receivers) add(end, true);
+    for (const EndDetails& end : channel.senders) add(end, false);
+    for (const EndDetails& end : channel.receivers) add(end, true);
   }
   return table.text();
 }

@@ -35,7 +35,7 @@ class LiveView {
 
   std::string frame(std::size_t rows) {
     refresh(client_, finder_, overview_);
-    overview_.traffic = meter_.sample(client_);
+    overview_.traffic = meter_.sample();
     // A million names take seconds to list, which must not become the daemon's main work.
     if (const Clock::time_point start = Clock::now(); start >= names_due_) {
       overview_.names = names_by_size(client_);
@@ -48,7 +48,7 @@ class LiveView {
   Client client_;
   ProcessFinder finder_{client_};
   Overview overview_;
-  TrafficMeter meter_;
+  TrafficMeter meter_{client_};
   Clock::time_point names_due_;
 };
 

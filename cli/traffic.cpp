@@ -4,14 +4,15 @@
 
 namespace tensord::cli {
 
-Traffic TrafficMeter::sample(const Client& client) {
-  Traffic traffic{.channels = client.channels(), .groups = client.groups()};
+Traffic TrafficMeter::sample() {
+  Traffic traffic{.channels = client_.channel_details()};
   const auto now = std::chrono::steady_clock::now();
   const auto before = std::exchange(counts_, {});
   const auto then = std::exchange(taken_, now);
-  for (const ChannelInfo& channel : traffic.channels) {
+  for (const ChannelDetails& channel : traffic.channels) {
     for (const auto* ends : {&channel.senders, &channel.receivers}) {
       for (const EndInfo& end : *ends) {
+        if (!traffic.scripts.contains(end.pid)) traffic.scripts[end.pid] = finder_.script_of(end.pid);
         counts_[end.id] = end.messages;
         if (!then) continue;
         // An end that has joined since started at 0. A count can fall when the daemon restarts.
@@ -25,10 +26,10 @@ Traffic TrafficMeter::sample(const Client& client) {
 }
 
 Traffic measure_traffic(const Client& client, Seconds interval) {
-  TrafficMeter meter;
-  if (meter.sample(client).channels.empty()) return {};
+  TrafficMeter meter(client);
+  if (meter.sample().channels.empty()) return {};
   std::this_thread::sleep_for(interval);
-  return meter.sample(client);
+  return meter.sample();
 }
 
 }  // namespace tensord::cli

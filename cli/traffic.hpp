@@ -2,6 +2,7 @@
 
 #include <tensord/client.hpp>
 
+#include "cli/processes.hpp"
 #include "cli/report.hpp"
 
 namespace tensord::cli {
@@ -9,10 +10,14 @@ namespace tensord::cli {
 // Turns the channels' counts into rates, from one sample to the next.
 class TrafficMeter {
  public:
+  explicit TrafficMeter(Client client) : client_(std::move(client)) {}
+
   // The first has no rates.
-  Traffic sample(const Client& client);
+  Traffic sample();
 
  private:
+  Client client_;
+  ProcessFinder finder_{client_};
   std::map<std::uint64_t, std::uint64_t> counts_;  // By end.
   std::optional<std::chrono::steady_clock::time_point> taken_;
 };

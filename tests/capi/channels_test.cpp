@@ -121,6 +121,19 @@ TEST_F(CChannels, BadArgumentsAreRefused) {
   EXPECT_EQ(tensord_message_reply(nullptr, value, nullptr, nullptr), TENSORD_INVALID_ARGUMENT);
 }
 
+TEST_F(CChannels, DetailsHaveEachReceiversGroup) {
+  ASSERT_OK(tensord_client_receiver_in_group(client, "c", nullptr, "g", &receiver));
+  tensord_channel_details** channels = nullptr;
+  std::size_t count = 0;
+  ASSERT_OK(tensord_client_channel_details(client, &channels, &count));
+  ASSERT_TRUE(count == 1 && channels[0]->sender_count == 1 && channels[0]->receiver_count == 1);
+  EXPECT_STREQ(channels[0]->name, "c");
+  EXPECT_STREQ(channels[0]->senders[0]->group, "");
+  EXPECT_STREQ(channels[0]->receivers[0]->group, "g");
+  EXPECT_EQ(channels[0]->receivers[0]->info->depth, 8);
+  tensord_free(channels);
+}
+
 TEST_F(CChannels, AMemberTakesABatchAndAnswersInParts) {
   tensord_sender_close(std::exchange(sender, nullptr));
   ASSERT_OK(tensord_client_sender_with_retries(client, "c", nullptr, 1, &sender));

@@ -32,7 +32,10 @@ TEST_F(Channel, EachMessageGoesToOneMemberOfEachGroupAndToAllOutside) {
   EXPECT_EQ(drain(members[2]), (Ints{2, 5}));
   EXPECT_EQ(drain(alone), (Ints{0, 1, 2, 3, 4, 5}));
   EXPECT_EQ(drain(outside), (Ints{0, 1, 2, 3, 4, 5}));
-  EXPECT_EQ(client.groups().size(), 4);
+  const std::vector<ChannelDetails> channels = client.channel_details();
+  std::vector<std::string> groups;
+  for (const EndDetails& end : channels.at(0).receivers) groups.push_back(end.group);
+  EXPECT_EQ(groups, (std::vector<std::string>{"g", "g", "g", "h", ""}));
   // Without a further call of the sender's.
   EXPECT_TRUE(comes_to_use(client, 0));
 }

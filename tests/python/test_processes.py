@@ -63,6 +63,17 @@ def test_a_process_has_one_row_with_its_script_and_the_json_keeps_its_records(da
             assert row[-1] == (records[0]["command"] if shown == "python" else shown)
 
 
+def test_a_channels_end_is_shown_with_its_script(daemon, tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import subprocess, sys, tensord\n"
+        "with tensord.connect() as client, client.receiver('jobs', group='workers'):\n"
+        "    subprocess.run([sys.argv[1], 'channels', '--interval', '0.01'], check=True)\n"
+    )
+    table = subprocess.check_output([sys.executable, tmp_path / "work.py", PROGRAMS / "tensorctl"], text=True)
+    row = table.splitlines()[1].split()
+    assert (row[:3], row[-1]) == (["jobs", "in", "workers"], "work.py")
+
+
 def test_holdings_are_the_records_of_tensorctl(client):
     revision = client.put("model", bytes(4096))
     with client.get("model"), client.zeros(256, "uint8"):

@@ -86,6 +86,16 @@ struct ChannelInfo {
   std::vector<EndInfo> receivers;
 };
 
+struct EndDetails : EndInfo {
+  std::string group;  ///< Empty for a sender, and for a receiver that is in none.
+};
+
+struct ChannelDetails {
+  std::string name;
+  std::vector<EndDetails> senders;
+  std::vector<EndDetails> receivers;
+};
+
 /// A value that came over a channel. Its tensors are read-only, and stay valid as long as any handle on them is kept.
 class TENSORD_API Message {
  public:
@@ -210,7 +220,8 @@ class TENSORD_API Receiver {
   /// The same, with an empty message instead of `timeout`.
   Message try_recv(Seconds timeout = Seconds(0)) const;
   /// Waits for a message as `recv` does, and then for up to `max_wait` until it has `max_size`.
-  std::vector<Message> recv_batch(std::size_t max_size, Seconds max_wait, Seconds timeout = kForever) const;
+  std::vector<Message> recv_batch(std::size_t max_size = 32, Seconds max_wait = Seconds(0.005),
+                                  Seconds timeout = kForever) const;
 
   /// How many messages it has missed.
   [[nodiscard]] std::uint64_t dropped() const;

@@ -99,8 +99,8 @@ class TENSORD_API Client {
   [[nodiscard]] Receiver receiver(std::string_view channel, const ReceiverOptions& options, const Group& group) const;
   /// In byte order.
   [[nodiscard]] std::vector<ChannelInfo> channels() const;
-  /// The group of each receiver that is in one, by its id in channels().
-  [[nodiscard]] std::map<std::uint64_t, std::string> groups() const;
+  /// `channels`, with each receiver's group.
+  [[nodiscard]] std::vector<ChannelDetails> channel_details() const;
 
   [[nodiscard]] std::vector<PoolInfo> pools() const;
   /// Returns the pooled memory of one pool, or of all that the user may write, to the system. The result is in bytes.
@@ -130,7 +130,7 @@ class TENSORD_API Client {
 /// Throws `unavailable` if no daemon answers.
 TENSORD_API Client connect(const ConnectOptions& options = {});
 
-/// The library's release, such as "0.1.0".
+/// The library's release, such as "0.2.0".
 TENSORD_API std::string_view version();
 
 }  // namespace tensord

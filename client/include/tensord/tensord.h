@@ -333,6 +333,19 @@ typedef struct tensord_channel_info {
   size_t receiver_count;
 } tensord_channel_info;
 
+typedef struct tensord_end_details {
+  const tensord_end_info* info;
+  const char* group;
+} tensord_end_details;
+
+typedef struct tensord_channel_details {
+  const char* name;
+  const tensord_end_details* const* senders;
+  size_t sender_count;
+  const tensord_end_details* const* receivers;
+  size_t receiver_count;
+} tensord_channel_details;
+
 /* ---- The library ---- */
 
 TENSORD_API const char* tensord_version(void);
@@ -604,6 +617,8 @@ TENSORD_API tensord_code tensord_client_receiver_in_group(const tensord_client* 
                                                           tensord_receiver** receiver);
 TENSORD_API tensord_code tensord_client_channels(const tensord_client* client, tensord_channel_info*** channels,
                                                  size_t* count);
+TENSORD_API tensord_code tensord_client_channel_details(const tensord_client* client,
+                                                        tensord_channel_details*** channels, size_t* count);
 
 TENSORD_API void tensord_sender_close(tensord_sender* sender);
 /* `reached` is optional in both. */

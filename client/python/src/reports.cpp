@@ -51,7 +51,7 @@ nb::dict to_record(const Status& info) {
                 FIELD(clients), FIELD(names), FIELD(tickets), FIELD(waiting), FIELD(requests));
 }
 
-nb::dict to_record(const ChannelInfo& channel, const std::map<std::uint64_t, std::string>& groups) {
+nb::dict to_record(const ChannelDetails& channel) {
   nb::list senders;
   nb::list receivers;
   const auto of_end = [](const EndInfo& info) {
@@ -59,11 +59,11 @@ nb::dict to_record(const ChannelInfo& channel, const std::map<std::uint64_t, std
                   FIELD(messages));
   };
   for (const EndInfo& info : channel.senders) senders.append(of_end(info));
-  for (const EndInfo& info : channel.receivers) {
+  for (const EndDetails& info : channel.receivers) {
     nb::dict end = of_end(info);
     end.update(
         record(std::pair("policy", to_string(info.policy)), FIELD(depth), FIELD(queued), FIELD(kept), FIELD(dropped)));
-    end["group"] = groups.contains(info.id) ? nb::cast(groups.at(info.id)) : nb::none();
+    end["group"] = info.group.empty() ? nb::none() : nb::cast(info.group);
     receivers.append(end);
   }
   return record(std::pair("name", channel.name), std::pair("senders", senders), std::pair("receivers", receivers));
@@ -98,13 +98,7 @@ void bind_reports(nb::class_<Client>& type) {
           "name"_a.none())
       .def("holdings",
            [](const Client& client, std::int32_t pid) { return records([&] { return client.holdings(pid); }); })
-      .def("channels",
-           [](const Client& client) {
-             const auto [channels, groups] = without_gil([&] { return std::pair{client.channels(), client.groups()}; });
-             nb::list list;
-             for (const ChannelInfo& channel : channels) list.append(to_record(channel, groups));
-             return list;
-           })
+      .def("channels", [](const Client& client) { return records([&] { return client.channel_details(); }); })
       .def("metrics", [](const Client& client) { return without_gil([&] { return client.metrics(); }); })
       .def("status", [](const Client& client) { return to_record(without_gil([&] { return client.status(); })); })
       .def("trim", [](const Client& client, const std::string& pool) {

@@ -142,6 +142,15 @@ tensord_channel_info to_c(const ChannelInfo& channel, Block& block) {
           list_in(block, channel.receivers), channel.receivers.size()};
 }
 
+tensord_end_details to_c(const EndDetails& end, Block& block) {
+  return {block.add<EndInfo>(end), block.add(end.group)};
+}
+
+tensord_channel_details to_c(const ChannelDetails& channel, Block& block) {
+  return {block.add(channel.name), list_in(block, channel.senders), channel.senders.size(),
+          list_in(block, channel.receivers), channel.receivers.size()};
+}
+
 template <class Item>
 auto* owned(const Item& item) {
   return Block::build([&](Block& block) { return block.add(item); });
@@ -185,6 +194,11 @@ tensord_code tensord_client_holdings(const tensord_client* client, int32_t pid, 
 
 tensord_code tensord_client_channels(const tensord_client* client, tensord_channel_info*** channels, size_t* count) {
   return produce(channels, count, [&] { return owned_list(of(client).channels()); });
+}
+
+tensord_code tensord_client_channel_details(const tensord_client* client, tensord_channel_details*** channels,
+                                            size_t* count) {
+  return produce(channels, count, [&] { return owned_list(of(client).channel_details()); });
 }
 
 tensord_code tensord_client_pools(const tensord_client* client, tensord_pool_info*** pools, size_t* count) {
