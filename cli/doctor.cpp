@@ -155,6 +155,12 @@ void check_service(const Status& status, const Samples& samples, std::vector<Fin
                         "it refused its config at the last reload, and keeps the one before",
                         "its log has the reason; mend the file and send it SIGHUP"});
   }
+  for (const Metrics::Sample& sample : samples) {
+    if (sample.name != "tensord_disk_up" || sample.value != 0) continue;
+    findings.push_back({"daemon", Verdict::warning,
+                        cat("the disk of pool ", quote(sample.labels.at("pool")), " is not open or does not answer"),
+                        "its log has the reason; it uses the disk again once that is mended"});
+  }
   if (value_of(samples, "tensord_survives_restart") == 1U) {
     findings.push_back({"daemon", Verdict::ok, "its contents survive a crash or a restart"});
   } else {

@@ -121,6 +121,20 @@ TEST(MissingDisk, KeepsTensorctlFromStoppingADaemonThatHasTheOnlyCopyWithinReach
   EXPECT_TRUE(contains(outcome.err, "still has 1 name")) << outcome.err;
 }
 
+TEST(MissingDisk, IsFoundByTheDoctor) {
+  DiskDaemon disk;
+  const auto is_found = [&] {
+    return contains(run({program("tensorctl"), "--socket", disk.daemon.socket(), "doctor"}).out,
+                    "the disk of pool 'default' is not open");
+  };
+  disk.persist("a", 1, 'a');
+  EXPECT_FALSE(is_found());
+  std::filesystem::rename(disk.folder(), disk.volume / "away");
+  std::ofstream(disk.folder()) << "in the way";
+  disk.daemon.restart();
+  EXPECT_TRUE(is_found());
+}
+
 TEST(Folder, WithoutItsCatalogueKeepsItsValues) {
   DiskDaemon disk;
   const std::uint64_t revision = disk.persist("a", 1, 'a');
