@@ -21,7 +21,7 @@ def test_it_takes_arrays_and_pool_tensors_and_keeps_the_retention(client):
     ttl = client.info("policy")["ttl"]
     pooled = client.tensor([3])
     array = pooled.numpy()
-    revision = client.patch("policy", {"b": np.array([4]), "c": pooled}, {"loss": "0.5"}, first)
+    revision = client.patch("policy", {"b": np.array([4]), "c": pooled}, {"loss": "0.5"}, if_revision=first)
 
     policy, info = client.get("policy"), client.info("policy")
     assert (lists(policy), policy.revision) == ({"a": [1], "b": [4], "c": [3]}, revision)

@@ -1,7 +1,7 @@
 """Shared tensor memory for the processes of one machine. Start at `connect()`.
 
-`tensord.torch` and `tensord.transformers` share whole models, and `tensord.ray` copies names between machines. They
-import those libraries, so they load on first use.
+`tensord.torch` and `tensord.transformers` share whole models, `tensord.ray` copies names between machines, and
+`tensord.vllm` has a KV connector. They need those libraries, so they load on first use.
 """
 
 import importlib
@@ -78,6 +78,6 @@ _pickling.register()
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("ray", "torch", "transformers"):
+        if name in ("ray", "torch", "transformers", "vllm"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,14 +7,13 @@ cancelled has done nothing.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensord import _core
 from tensord._errors import Closed, Error, InvalidArgument, Timeout
-from tensord._sleepers import run_attempt
+from tensord._sleepers import let_others_run, run_attempt
 
 # asyncio is imported where it is used: it brings ssl, which a program that uses gevent must patch first.
 if TYPE_CHECKING:
@@ -26,17 +25,6 @@ if TYPE_CHECKING:
     Pending = _core._PendingAnswer | _core._PendingParts
 
 Result = TypeVar("Result")
-
-# A channel that is always ready would otherwise keep the loop from all other tasks.
-_CALLS_BETWEEN_PAUSES = 32
-_calls = itertools.count(1)
-
-
-async def _let_others_run() -> None:
-    if next(_calls) % _CALLS_BETWEEN_PAUSES == 0:
-        import asyncio
-
-        await asyncio.sleep(0)
 
 
 def _wake(future: asyncio.Future[None] | None) -> None:
@@ -84,7 +72,7 @@ class _Line:
         self._turns[turn] = None
         reason = f"timed out on channel {self._end.channel!r}, waiting for {awaited}"
         try:
-            await _let_others_run()
+            await let_others_run()
             while True:
                 if next(iter(self._turns)) is turn:
                     # A descriptor tells only of what follows an attempt that was made while it existed.
@@ -278,11 +266,11 @@ async def stream(sender: Sender, given: tuple[Any, ...], timeout: float) -> Asyn
         del given
         while (part := await line.next_reply(pending, line.deadline(timeout))) is not None:
             yield part
-            await _let_others_run()
+            await let_others_run()
 
 
 async def reply(message: Message, staged: _core._Staged, more: bool) -> bool:
-    await _let_others_run()
+    await let_others_run()
     try:
         return await run_attempt(message._begin_reply(staged, more))
     finally:

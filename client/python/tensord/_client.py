@@ -192,8 +192,8 @@ class Client:
         name: str,
         tensors: Mapping[str, Any],
         meta: Mapping[str, str] | None = None,
-        if_revision: int | None = None,
         *,
+        if_revision: int | None = None,
         stream: Any = None,
         timeout: float | None = 0,
     ) -> int:

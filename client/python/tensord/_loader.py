@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensord._pickling import process_client
 from tensord._torch_memory import Opaque
-from tensord._weights import MADE_META, Weights, is_made_without_fingerprint
+from tensord._weights import MADE_META, Weights
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
@@ -71,8 +71,7 @@ class Loader(Opaque, ABC):
 
     def examined(self, value: Any) -> Revision:
         path, fingerprint = self.client._native.provenance(self.name, value.revision)
-        is_made = fingerprint == _FINGERPRINT.encode() or is_made_without_fingerprint(value.meta)
-        return Revision(value, os.fsdecode(path), is_made)
+        return Revision(value, os.fsdecode(path), fingerprint == _FINGERPRINT.encode())
 
     def _get_or_make(
         self, make: Callable[[], Any], meta: Mapping[str, str], timeout: float | None, newer_than: int = 0

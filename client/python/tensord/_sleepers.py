@@ -6,6 +6,7 @@ The library says what a call waits for: its own id in a queue of wake-ups, a rea
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import weakref
@@ -21,6 +22,17 @@ if TYPE_CHECKING:
     Callback = Callable[[], object]
 
 Result = TypeVar("Result")
+
+_CALLS_BETWEEN_PAUSES = 32
+_calls = itertools.count(1)
+
+
+async def let_others_run() -> None:
+    """A channel or a watch that is always ready would otherwise keep the loop from all other tasks."""
+    if next(_calls) % _CALLS_BETWEEN_PAUSES == 0:
+        import asyncio
+
+        await asyncio.sleep(0)
 
 
 class _Sleepers:

@@ -5,13 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensord._errors import Closed
-from tensord._sleepers import run_attempt
+from tensord._sleepers import let_others_run, run_attempt
 
 if TYPE_CHECKING:
     from tensord import _core
-
-# A long listing would otherwise keep the loop from all other tasks.
-_CALLS_BETWEEN_PAUSES = 32
 
 
 class NameEvent(NamedTuple):
@@ -31,11 +28,10 @@ class Watch:
     daemon. `for` and `async for` give its events, and end once it is closed. It does not pass to a forked child.
     """
 
-    __slots__ = ("__weakref__", "_calls", "_native")
+    __slots__ = ("__weakref__", "_native")
 
     def __init__(self, native: _core.Watch) -> None:
         self._native = native
-        self._calls = 0
 
     @property
     def synced(self) -> bool:
@@ -48,12 +44,7 @@ class Watch:
 
     async def recv_async(self, timeout: float | None = None) -> NameEvent:
         """`recv` for asyncio. A call that is cancelled has taken nothing."""
-        # Not at the top: it brings ssl, which a program that uses gevent must patch first.
-        import asyncio
-
-        self._calls += 1
-        if self._calls % _CALLS_BETWEEN_PAUSES == 0:
-            await asyncio.sleep(0)
+        await let_others_run()
         return NameEvent(*await run_attempt(self._native.begin_recv(timeout)))
 
     def close(self) -> None:

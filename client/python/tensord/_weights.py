@@ -36,11 +36,6 @@ _LOADERS_META = (_MADE, CONVERTED_FROM, "transformers.origin", "transformers.ver
 _SERIALIZED = "@torch.save"
 
 
-def is_made_without_fingerprint(meta: Mapping[str, str]) -> bool:
-    """As in the first format."""
-    return meta.get(_MADE) == "1"
-
-
 def has_no_format(meta: Mapping[str, str]) -> bool:
     """As with all that release 0.1.0 published."""
     return _MADE not in meta

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from tensord._skeleton import Watch
 
 __all__ = ["ModuleInfo", "attach", "collate", "detach", "info", "load_module", "publish", "update"]
+# So that a pickle gives the public name.
+ModuleInfo.__module__ = __name__
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
