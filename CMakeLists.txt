@@ -4,7 +4,7 @@ find_program(any_compiler NAMES c++ g++ clang++ NO_CACHE)
 if(NOT any_compiler AND NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE AND NOT DEFINED ENV{CXX})
   message(FATAL_ERROR " To build tensord, first run this, or its equivalent: sudo apt install g++")
 endif()
-project(tensord VERSION 0.1.0 DESCRIPTION "Shared tensor memory for the processes of one machine" LANGUAGES C CXX)
+project(tensord VERSION 0.2.0 DESCRIPTION "Shared tensor memory for the processes of one machine" LANGUAGES C CXX)
 
 option(TENSORD_TESTS "Build the tests" ON)
 option(TENSORD_BENCH "Build the benchmarks and the demo" ON)

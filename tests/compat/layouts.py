@@ -1,5 +1,6 @@
 """The layouts of the public C and C++ types, as the compiler describes them in its debugging information."""
 
+import re
 import subprocess
 
 from elftools.elf.elffile import ELFFile
@@ -64,6 +65,15 @@ def layouts_in(include, folder):
         for unit in ELFFile(file).get_dwarf_info().iter_CUs():
             describe(unit.get_top_DIE(), "", structs, constants)
     return structs, {name: value for name, value in constants.items() if name.lower().startswith("tensord")}
+
+
+def as_lines(layouts):
+    """Without the names of types, which differ from one compiler to the next."""
+    structs, constants = layouts
+    lines = {f"{name} is {value}" for name, value in constants.items()}
+    for name, fields in structs.items():
+        lines |= {f"{name} has " + re.sub(r"\(.*, (size \w+)\)", r"of \1", field) for field in fields}
+    return lines
 
 
 def breaks(released, later):

@@ -1,9 +1,11 @@
 """A released C or C++ struct gains no field, not even in its padding, where an old program leaves garbage."""
 
 import shutil
+from pathlib import Path
 
 import pytest
-from layouts import breaks, layouts_in
+from layouts import as_lines, breaks, layouts_in
+from support import assert_listed
 
 
 @pytest.fixture(scope="module")
@@ -13,6 +15,11 @@ def released(release, tmp_path_factory):
 
 def test_released_structs_and_constants_are_as_they_were(released, today, tmp_path):
     assert breaks(released, layouts_in(today.prefix / "include", tmp_path)) == []
+
+
+def test_the_structs_and_constants_are_exactly_those_that_are_listed(today, tmp_path):
+    """This needs no commit in releases.txt, so it holds from the day of a release."""
+    assert_listed(as_lines(layouts_in(today.prefix / "include", tmp_path)), Path(__file__).with_name("layouts.txt"))
 
 
 def test_changes_that_keep_every_size_are_found_and_new_types_are_allowed(released, release, tmp_path):

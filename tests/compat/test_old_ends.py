@@ -9,6 +9,8 @@ from support import PATIENCE, eventually
 
 import tensord
 
+pytestmark = pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
+
 
 @pytest.fixture
 def service(today):

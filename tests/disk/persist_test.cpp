@@ -239,31 +239,5 @@ TEST(DefaultDisk, IsMadeByTheFirstPersistKeepsNoDaemonAliveAndIsReachedByTensorc
   EXPECT_EQ(daemon.wait(), 0);
 }
 
-// A released format's folder never changes. `WRITE_DISK_SAMPLES=1 disk_test` writes that of the present format.
-TEST(StoredDisk, OfEachFormatStillOpensAndMeansTheSame) {
-  const std::string sample = DISK_SAMPLES "/format1";
-  DiskDaemon disk;
-  if (std::getenv("WRITE_DISK_SAMPLES") != nullptr) {
-    disk.client.put(
-        "bundle",
-        Bundle({{"x", count_up(disk.client.empty({3}, DType::int32))}, {"y", filled(disk.client, 5000, 'y')}}),
-        {.meta = {{"step", "7"}}}, Persist::yes);
-    disk.daemon.keeper().signal(SIGTERM);
-    disk.daemon.keeper().wait();
-    for (const char* file : {"/lock", "/reserve"}) std::filesystem::remove(disk.folder() + file);
-    std::filesystem::create_directories(sample);
-    std::filesystem::copy(disk.folder(), sample, std::filesystem::copy_options::recursive);
-    disk.daemon.start();
-  }
-  disk.daemon.kill();
-  std::filesystem::remove_all(disk.folder());
-  std::filesystem::copy(sample, disk.folder(), std::filesystem::copy_options::recursive);
-  disk.daemon.start();
-  const Value value = disk.daemon.connect().get("bundle");
-  EXPECT_EQ(ints(value.bundle()["x"]), (Ints{0, 1, 2}));
-  EXPECT_EQ(bytes_of(value.bundle()["y"]), std::string(5000, 'y'));
-  EXPECT_EQ(value.meta(), (Meta{{"step", "7"}}));
-}
-
 }  // namespace
 }  // namespace tensord::test

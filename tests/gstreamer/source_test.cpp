@@ -125,6 +125,32 @@ TEST_F(Source, TimestampsKeepTheirDistancesAndNeverGoBackForANewSender) {
   EXPECT_EQ(times[3] - times[2], 100 * GST_SECOND);
 }
 
+// Programs read and write these keys themselves, so they never change.
+TEST_F(Source, TheFirstVersionsMetaMeansTheSameToBothElements) {
+  Meta meta{{"gst.version", "1"},   {"gst.caps", "video/x-h264"}, {"gst.pts", "900"}, {"gst.dts", "800"},
+            {"gst.duration", "40"}, {"gst.shift", "-500"},        {"gst.run", "any"}, {"gst.flags", "8192"}};
+  const Pipeline player(to_app("keep-timestamps=true"));
+  tx.send(tensor_of("frame"), {.meta = meta, .timeout = kPatient});
+  const Sample sample = player.pull();
+  const GstBuffer* buffer = buffer_in(sample);
+  EXPECT_EQ(caps_of(sample), "video/x-h264");
+  EXPECT_EQ(GST_BUFFER_PTS(buffer), 900);
+  EXPECT_EQ(GST_BUFFER_DTS(buffer), 800);
+  EXPECT_EQ(GST_BUFFER_DURATION(buffer), 40);
+  EXPECT_TRUE(GST_BUFFER_FLAG_IS_SET(buffer, GST_BUFFER_FLAG_DELTA_UNIT));
+
+  const Receiver rx = client.receiver("out");
+  const Pipeline recorder("appsrc name=in format=time caps=video/x-h264 ! tensordsink channel=out sync=false");
+  recorder.push(gst_buffer_copy(buffer));
+  Meta written = rx.recv(kPatient).meta();
+  EXPECT_EQ(written.erase("gst.run"), 1);
+  // A buffer that follows a gap has DISCONT, and the sink's segment starts at 0.
+  meta["gst.flags"] = "8256";
+  meta.erase("gst.run");
+  meta.erase("gst.shift");
+  EXPECT_EQ(written, meta);
+}
+
 TEST_F(Source, AMessageWithoutATimeGetsThatOfItsArrival) {
   const Pipeline pipeline(to_app());
   tx.send(tensor_of("first"));

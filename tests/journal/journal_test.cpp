@@ -341,5 +341,28 @@ TEST(StoredJournal, OfEachFormatStillOpensAndMeansTheSame) {
   }
 }
 
+TEST(StoredJournal, OfThePresentFormatHasEveryRecordAndField) {
+  const auto paths_in = [](const std::string& stem) {
+    std::set<std::string> paths;
+    std::ifstream lines(stem + ".txt");
+    for (std::string path, value; lines >> path >> value;) paths.insert(path);
+    return paths;
+  };
+  const TempDir folder;
+  write_samples(static_cast<Record*>(nullptr), folder / "today");
+  EXPECT_EQ(paths_in(folder / "today"), paths_in(cat(JOURNAL_SAMPLES, "/format", journal::kFormat)))
+      << "a released format needs a higher journal::kFormat, and samples of its own";
+}
+
+// The samples have only a Found, and a Done and an Elected for all that are kept as a Reply.
+TEST(StoredJournal, ResultsKeepTheirNumbers) {
+  const auto kept = [](const std::string& result) {
+    return std::get<AnswerKept>(decode("\x1d\x03\x01\x01" + result)).result;
+  };
+  EXPECT_EQ(std::get<wire::Published>(kept("\x01\x01\x07")).revision, 7);
+  EXPECT_EQ(std::get<wire::Grant>(kept("\x02\x01\x07")).hold, 7);
+  EXPECT_EQ(std::get<wire::Grants>(kept("\x03\x01\x01\x01\x07")).grants.at(0).hold, 7);
+}
+
 }  // namespace
 }  // namespace tensord::test

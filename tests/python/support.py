@@ -136,3 +136,12 @@ class Daemon:
             assert self._process.wait(PATIENCE) == 0, self.log()
             # The keeper would hide a crash.
             assert self.log().count("the daemon has died") == self._kills, self.log()
+
+
+def assert_listed(lines, path):
+    """The file has exactly these lines. With WRITE_LISTS set, those that it lacks are added to it first."""
+    if "WRITE_LISTS" in os.environ:
+        path.write_text("".join(f"{line}\n" for line in sorted({*lines, *path.read_text().splitlines()})))
+    listed = set(path.read_text().splitlines())
+    assert sorted(listed - lines) == [], f"these lines of {path.name} must stay true, once they are released"
+    assert sorted(lines - listed) == [], f"if these are meant to be public, add them to {path.name} with WRITE_LISTS=1"

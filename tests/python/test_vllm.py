@@ -74,6 +74,14 @@ def test_a_name_depends_on_all_up_to_the_end_of_its_block():
     assert names(range(11)) == names()[:2]
 
 
+def test_names_are_those_of_the_first_format():
+    """Blocks on a disk outlive an upgrade. A change of these needs another number in the prefix."""
+    assert names(range(4)) == ["vllm/1/6d6f64656c/b767b1e0877b75c16812215ff86f1b4eaff1089a5971da786728c4380e49b11c"]
+    assert names(cache_salt="salt", prompt_embeds=torch.ones(12, 2), mm_features=image())[2] == (
+        "vllm/1/6d6f64656c/f8024434240e8d2e63feb0ce2eeac4f361fe09af109e1e96a3efb4ea6964d05f"
+    )
+
+
 def test_what_cannot_be_hashed_has_no_name():
     assert names(mm_features=image(None)) == names()[:1]
     assert names(resumable=True) == []

@@ -1,12 +1,13 @@
 // Messages as a release wrote them must mean the same to every later version.
 //
-// A file in stored/ has, for each message, a line "= TYPE HEX" and then what protoc made of those bytes. To add one for
-// a release, run this program with TENSORD_TEST_STORE_WIRE=FILE.
+// A file in stored/ has, for each message, a line "= TYPE HEX" and then what protoc made of those bytes. To write that
+// of a version that is not released yet, run this program with TENSORD_TEST_STORE_WIRE=FILE.
 
 #include <gtest/gtest.h>
 
 #include <sstream>
 
+#include "base/version.hpp"
 #include "support/process.hpp"
 #include "support/temp_dir.hpp"
 #include "wire/codec.hpp"
@@ -74,6 +75,13 @@ TEST(StoredMessages, MeanWhatTheyDidAndSurviveTheCodec) {
     EXPECT_EQ(today, stored) << file.path();
   }
   EXPECT_GE(messages, 50);
+}
+
+TEST(StoredMessages, OfThisVersionHaveEveryField) {
+  const std::string version = release_version();
+  const std::string path = cat(STORED_DIR "/", version.substr(0, version.rfind('.')), ".txt");
+  EXPECT_TRUE(std::filesystem::exists(path) && test::read_file(path) == every_message())
+      << "if " << version << " is released, raise the version; then write " << path << " with TENSORD_TEST_STORE_WIRE";
 }
 
 }  // namespace
