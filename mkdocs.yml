@@ -45,6 +45,7 @@ nav:
   - Getting started:
       - docs/getting-started/installing.md
       - docs/getting-started/first-steps.md
+      - docs/getting-started/upgrading.md
   - Guides:
       - docs/guides/names.md
       - docs/guides/cache.md
