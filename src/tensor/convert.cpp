@@ -14,6 +14,7 @@
 #include "base/fail.hpp"
 #include "base/parallel.hpp"
 #include "base/sizes.hpp"
+#include "tensor/vectors.hpp"
 
 namespace tensord {
 namespace {
@@ -130,7 +131,8 @@ bool is_available() {
   static const bool available = [] {
     std::array<unsigned, 4> registers{};
     auto& [eax, ebx, ecx, edx] = registers;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+    return best_instruction_set() >= InstructionSet::avx2 && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 &&
+           (ecx & bit_F16C) != 0;
   }();
   return available;
 }
@@ -144,30 +146,40 @@ template <DType kType>
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
 }
 
-template <DType kType>
+template <bool kStreams>
+[[gnu::target("avx2,f16c")]] void store_halves(std::byte* to, __m128i halves) {
+  if constexpr (kStreams) return _mm_stream_si128(reinterpret_cast<__m128i*>(to), halves);
+  _mm_storeu_si128(reinterpret_cast<__m128i_u*>(to), halves);
+}
+
+// To stream, `to` must be aligned to the size of the eight.
+template <DType kType, bool kStreams>
 [[gnu::target("avx2,f16c")]] void store(std::byte* to, __m256 values) {
   if constexpr (kType == DType::float32) {
+    if constexpr (kStreams) return _mm256_stream_ps(reinterpret_cast<float*>(to), values);
     _mm256_storeu_ps(reinterpret_cast<float*>(to), values);
   } else if constexpr (kType == DType::float16) {
-    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    store_halves<kStreams>(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   } else {
     const __m256i bits = _mm256_castps_si256(values);
     const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
     const __m256i sum = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
     const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
     const __m256i words = _mm256_blendv_epi8(_mm256_srli_epi32(sum, 16), _mm256_set1_epi32(0x7fc0), is_nan);
-    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(to),
-                     _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+    store_halves<kStreams>(to, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
   }
 }
 // NOLINTEND(portability-simd-intrinsics)
 
 // Returns how many it has done.
-template <DType kTo, DType kFrom>
+template <DType kTo, DType kFrom, bool kStreams>
 [[gnu::target("avx2,f16c")]] std::uint64_t convert(std::byte* to, const std::byte* from, std::uint64_t count) {
   std::uint64_t done = 0;
-  for (; count - done >= 8; done += 8)
-    store<kTo>(to + done * kFloatBytes<kTo>, load<kFrom>(from + done * kFloatBytes<kFrom>));
+  for (; count - done >= 8; done += 8) {
+    if constexpr (kStreams) prefetch(from + done * kFloatBytes<kFrom>, kReadAheadBytes);
+    store<kTo, kStreams>(to + done * kFloatBytes<kTo>, load<kFrom>(from + done * kFloatBytes<kFrom>));
+  }
+  if constexpr (kStreams) finish_streaming();
   return done;
 }
 
@@ -175,15 +187,22 @@ template <DType kTo, DType kFrom>
 #endif
 
 template <DType kTo, DType kFrom>
-void convert_between(const Conversion& conversion) {
+void convert_between(std::byte* to, const std::byte* from, std::uint64_t count, [[maybe_unused]] bool streams) {
   std::uint64_t done = 0;
 #if defined(__x86_64__)
   if constexpr (kTo != DType::float64 && kFrom != DType::float64) {
-    if (eight::is_available()) done = eight::convert<kTo, kFrom>(conversion.to, conversion.from, conversion.elements);
+    const std::uint64_t lead = -reinterpret_cast<std::uintptr_t>(to) % (8 * kFloatBytes<kTo>);
+    if (eight::is_available() && streams && lead % kFloatBytes<kTo> == 0 && count >= 8) {
+      // The first eight are done in the ordinary way, and cover those before the first aligned address.
+      if (lead != 0) eight::convert<kTo, kFrom, false>(to, from, 8);
+      done = lead / kFloatBytes<kTo>;
+      done += eight::convert<kTo, kFrom, true>(to + lead, from + done * kFloatBytes<kFrom>, count - done);
+    } else if (eight::is_available()) {
+      done = eight::convert<kTo, kFrom, false>(to, from, count);
+    }
   }
 #endif
-  four::convert<kTo, kFrom>(conversion.to + done * kFloatBytes<kTo>, conversion.from + done * kFloatBytes<kFrom>,
-                            conversion.elements - done);
+  four::convert<kTo, kFrom>(to + done * kFloatBytes<kTo>, from + done * kFloatBytes<kFrom>, count - done);
 }
 
 // Calls `visit` with the dtype as a constant.
@@ -210,15 +229,17 @@ void require_convertible(DType dtype) {
        "; use float16, bfloat16, float32 or float64");
 }
 
-void convert(const Conversion& conversion) {
+void convert(const Conversion& conversion, bool streams) {
   if (conversion.elements == 0) return;
   if (conversion.to_dtype == conversion.from_dtype) {
     std::memcpy(conversion.to, conversion.from, conversion.elements * (bits_of(conversion.to_dtype) / 8));
     return;
   }
   with_float_type(conversion.to_dtype, [&](auto to) {
-    with_float_type(conversion.from_dtype,
-                    [&](auto from) { convert_between<decltype(to)::value, decltype(from)::value>(conversion); });
+    with_float_type(conversion.from_dtype, [&](auto from) {
+      convert_between<decltype(to)::value, decltype(from)::value>(conversion.to, conversion.from, conversion.elements,
+                                                                  streams);
+    });
   });
 }
 
@@ -229,15 +250,18 @@ void convert_all(std::span<const Conversion> conversions) {
   constexpr std::uint64_t kMostThreads = 8;
   std::vector<Conversion> pieces;
   std::uint64_t total = 0;
+  std::uint64_t bytes = 0;
   for (const auto& [to, to_dtype, from, from_dtype, elements] : conversions) {
     for (std::uint64_t at = 0; at < elements; at += kPieceElements) {
       pieces.push_back({to + at * (bits_of(to_dtype) / 8), to_dtype, from + at * (bits_of(from_dtype) / 8), from_dtype,
                         std::min(kPieceElements, elements - at)});
     }
     total += elements;
+    bytes += elements * (bits_of(to_dtype) / 8);
   }
   const auto threads = std::min<std::uint64_t>({total / kElementsForEachThread + 1, kMostThreads, usable_cores()});
-  parallel_for(pieces.size(), static_cast<unsigned>(threads), [&](std::size_t index) { convert(pieces[index]); });
+  parallel_for(pieces.size(), static_cast<unsigned>(threads),
+               [&](std::size_t index) { convert(pieces[index], bytes >= kLeastStreamedBytes); });
 }
 
 }  // namespace tensord

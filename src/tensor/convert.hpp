@@ -24,7 +24,8 @@ struct Conversion {
   std::uint64_t elements;
 };
 
-void convert(const Conversion& conversion);
+// With `streams`, the result may bypass the caches, as suits a part of one that is too large for them.
+void convert(const Conversion& conversion, bool streams = false);
 // On all cores, if there is enough to do.
 void convert_all(std::span<const Conversion> conversions);
 

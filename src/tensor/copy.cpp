@@ -1,89 +1,15 @@
 #include "tensor/copy.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 
 #include "base/parallel.hpp"
 #include "base/sizes.hpp"
+#include "tensor/strided_copy.hpp"
 
 namespace tensord {
 namespace {
-
-struct Axis {
-  std::int64_t extent;
-  std::int64_t to_stride;
-  std::int64_t from_stride;
-};
-
-// The loops of a copy, outermost first, around a run of `block` bytes that is contiguous on both sides.
-struct Loops {
-  std::array<Axis, kMaxRank + 2> axes;
-  std::size_t count = 0;
-  std::int64_t block = 0;
-};
-
-Loops plan(const Layout& to, const Layout& from) {
-  Loops loops;
-  // Two leading axes of one element let the inner copy always be two-dimensional.
-  while (loops.count < 2) loops.axes[loops.count++] = {1, 0, 0};
-  for (std::size_t axis = 0; axis < to.rank(); ++axis) {
-    if (to.shape()[axis] > 1) loops.axes[loops.count++] = {to.shape()[axis], to.strides()[axis], from.strides()[axis]};
-  }
-  Axis* const first = loops.axes.data() + 2;
-  std::sort(first, loops.axes.data() + loops.count,
-            [](const Axis& a, const Axis& b) { return std::abs(a.to_stride) > std::abs(b.to_stride); });
-
-  loops.block = to.item_size();
-  for (; loops.count > 2; --loops.count) {
-    const Axis& inner = loops.axes[loops.count - 1];
-    if (inner.to_stride != loops.block || inner.from_stride != loops.block) break;
-    loops.block *= inner.extent;
-  }
-  // The axis along which the source is densest goes next to the destination's, so that both stay in cache.
-  if (loops.count > 4) {
-    Axis* const inner = loops.axes.data() + loops.count - 1;
-    std::iter_swap(inner - 1, std::min_element(first, inner, [](const Axis& a, const Axis& b) {
-                     return std::abs(a.from_stride) < std::abs(b.from_stride);
-                   }));
-  }
-  return loops;
-}
-
-// kBlock is the block's size where that is known at compile time, else 0.
-template <std::size_t kBlock>
-void copy_plane(std::byte* to, const std::byte* from, Axis rows, Axis columns, std::size_t block) {
-  constexpr std::int64_t kTile = 32;
-  for (std::int64_t top = 0; top < rows.extent; top += kTile) {
-    for (std::int64_t left = 0; left < columns.extent; left += kTile) {
-      const std::int64_t right = std::min(left + kTile, columns.extent);
-      for (std::int64_t row = top; row < std::min(top + kTile, rows.extent); ++row) {
-        for (std::int64_t column = left; column < right; ++column) {
-          std::memcpy(to + (row * rows.to_stride + column * columns.to_stride),
-                      from + (row * rows.from_stride + column * columns.from_stride), kBlock != 0 ? kBlock : block);
-        }
-      }
-    }
-  }
-}
-
-void run(const Loops& loops, std::size_t depth, std::byte* to, const std::byte* from) {
-  const Axis& axis = loops.axes[depth];
-  if (depth + 2 < loops.count) {
-    for (std::int64_t index = 0; index < axis.extent; ++index) {
-      run(loops, depth + 1, to + index * axis.to_stride, from + index * axis.from_stride);
-    }
-    return;
-  }
-  const auto copy = loops.block == 1   ? copy_plane<1>
-                    : loops.block == 2 ? copy_plane<2>
-                    : loops.block == 4 ? copy_plane<4>
-                    : loops.block == 8 ? copy_plane<8>
-                                       : copy_plane<0>;
-  copy(to, from, axis, loops.axes[depth + 1], loops.block);
-}
 
 ByteRange addresses(const std::byte* buffer, const Layout& layout) {
   const auto base = reinterpret_cast<std::uintptr_t>(buffer);
@@ -116,7 +42,7 @@ void copy_elements(std::byte* to_buffer, const Layout& to, const std::byte* from
     copy_elements(staging.get(), dense, from_buffer, from);
     copy_elements(to_buffer, to, staging.get(), dense);
   } else {
-    run(plan(to, from), 0, to_buffer + to.offset(), from_buffer + from.offset());
+    StridedCopy(to, from, best_instruction_set()).run(to_buffer, from_buffer);
   }
 }
 

@@ -42,6 +42,26 @@ TEST(Conversion, ShortAndLongRunsAgree) {
   }
 }
 
+TEST(Conversion, StreamingGivesTheSameAtEveryAlignment) {
+  // No NaNs, whose payloads may differ.
+  std::string bytes = random_bytes(800);
+  for (char& byte : bytes) byte &= ~0x40;
+  for (const DType from : kFloats) {
+    for (const DType to : kFloats) {
+      for (const std::size_t count : {7, 8, 9, 100}) {
+        const std::string expected = converted(bytes.substr(0, count * bits_of(from) / 8), from, to, count);
+        for (std::size_t offset = 0; offset < 32; ++offset) {
+          std::string found(900, '#');
+          convert({reinterpret_cast<std::byte*>(&found[offset]), to, reinterpret_cast<std::byte*>(bytes.data()), from,
+                   count},
+                  true);
+          ASSERT_EQ(found, std::string(900, '#').replace(offset, expected.size(), expected));
+        }
+      }
+    }
+  }
+}
+
 using Converting = FileTest;
 
 TEST_F(Converting, FloatsAreCutIntoChunksBetweenElementsAndTheRestIsLeftAlone) {
