@@ -24,7 +24,7 @@ tensord_test(tensor tensord_tensor)
 tensord_test(memory tensord_system_memory)
 tensord_test(config tensord_config)
 target_compile_definitions(config_test PRIVATE EXAMPLE_CONFIG="${PROJECT_SOURCE_DIR}/config/tensord.toml")
-tensord_test(formats tensord_formats)
+tensord_test(formats tensord_formats -Wl,--wrap=open,--wrap=pread)
 
 tensord_test(shared tensord_shared)
 tensord_test(broker tensord_journal)

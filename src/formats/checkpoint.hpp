@@ -41,11 +41,14 @@ class Checkpoint {
 
   // Fills buffer_size() bytes: the tensors, and zeros between them. Fails with Code::changed when a file is no longer
   // the one whose header was checked. `progress` may be empty, and may throw to cancel. It is called from several
-  // threads, one at a time.
+  // threads, one at a time. What was not in the page cache is not left there, if the file system allows that.
   void read_into(std::byte* buffer, const Progress& progress) const;
 
-  // The same for a buffer that the CPU cannot write. Several threads call `deliver`, each time for a range of up to
-  // kLongestPiece bytes. It calls `fill` with memory of that size, and takes the bytes on from there.
+  // If not, `progress` is only called from the caller's thread, while no other reads.
+  [[nodiscard]] bool may_start_threads() const;
+
+  // As read_into(), for a buffer that the CPU cannot write. Several threads call `deliver`, each time for a range of up
+  // to kLongestPiece bytes. It calls `fill` with memory of that size, and takes the bytes on from there.
   static constexpr std::uint64_t kLongestPiece = std::uint64_t{17} << 18;
   using Deliver = std::function<void(ByteRange range, const std::function<void(std::byte*)>& fill)>;
   void read_in_pieces(const Deliver& deliver, const Progress& progress) const;

@@ -58,6 +58,15 @@ void InputFile::open() {
   stamp_ = current_stamp();
 }
 
+Fd InputFile::open_direct() const {
+  Fd direct(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | O_DIRECT));
+  struct stat first {};
+  struct stat second {};
+  const bool is_same = direct && ::fstat(fd_.get(), &first) == 0 && ::fstat(direct.get(), &second) == 0 &&
+                       first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+  return is_same ? std::move(direct) : Fd();
+}
+
 FileStamp InputFile::current_stamp() const {
   struct stat status {};
   if (::fstat(fd_.get(), &status) != 0) fail_errno("cannot load ", quote(path_));

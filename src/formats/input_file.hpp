@@ -37,6 +37,9 @@ class InputFile {
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const FileStamp& stamp() const { return stamp_; }
   [[nodiscard]] std::uint64_t size() const { return stamp_.size; }
+  [[nodiscard]] int descriptor() const { return fd_.get(); }
+  // This same file with O_DIRECT, or nothing if that is refused or its path now leads to another.
+  [[nodiscard]] Fd open_direct() const;
 
   // Up to `count` bytes: fewer where the file ends.
   [[nodiscard]] std::string read(std::uint64_t offset, std::uint64_t count) const;

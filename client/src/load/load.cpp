@@ -6,7 +6,6 @@
 
 #include "base/at_exit.hpp"
 #include "base/interrupt.hpp"
-#include "base/parallel.hpp"
 #include "base/text.hpp"
 #include "buffers/placement.hpp"
 #include "connection/time_limit.hpp"
@@ -128,7 +127,7 @@ bool read_and_put(Session& session, const wire::Put& request, const formats::Che
   const detail::StorageRef buffer = detail::allocate_shared(session, options.placement, checkpoint.buffer_size());
   // A task's callback could let another task have the stack that the reading threads use, so its reports are theirs.
   std::optional<std::pair<std::uint64_t, std::uint64_t>> unreported;
-  const bool has_helpers = usable_cores() > 1;
+  const bool has_helpers = checkpoint.may_start_threads();
   read_into(*buffer, checkpoint, [&](std::uint64_t done, std::uint64_t total) {
     check_interrupt();
     unreported.reset();

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "base/fd.hpp"
+#include "base/mapped_file.hpp"
+
+namespace tensord::formats {
+
+// Reads parts of files past the page cache. A disk fills only aligned blocks, and tensors lie anywhere in their files,
+// so each part passes through memory of the reader's own. Any number of threads may use it.
+class DirectReader {
+ public:
+  // No part is longer than this.
+  explicit DirectReader(std::uint64_t longest) : longest_(longest) {}
+
+  // `file` is open with O_DIRECT. Calls `use` with the bytes, which it may change. Returns false instead if they could
+  // not all be read, for whatever reason. An ordinary read then either works or finds the cause.
+  [[nodiscard]] bool read(const Fd& file, std::uint64_t offset, std::uint64_t size,
+                          const std::function<void(std::span<std::byte>)>& use);
+
+ private:
+  // Empty if there is no memory.
+  MappedFile take_buffer();
+
+  std::uint64_t longest_;
+  std::mutex mutex_;
+  std::vector<MappedFile> spare_buffers_;
+};
+
+}  // namespace tensord::formats
