@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import real_model
+from free_memory import freshen
 from harness import Row, Worker, absent, check, floor_row, medians, speed_row, temporary_folder, verdict
 from stores import daemon
 
@@ -16,6 +17,7 @@ import tensord
 
 # Of the model's weights.
 COPIES = 4
+RESULT_BYTES = 2 << 30
 AT_LEAST = 3
 AT_MOST = 1.3
 
@@ -37,6 +39,7 @@ class Files:
         self.expected = _sample(copies)
 
     def load(self, is_converted: bool) -> float:
+        freshen(RESULT_BYTES)
         start = perf_counter()
         bundle = self.client.load("model", self.half if is_converted else self.full, dtype="float32")
         seconds = perf_counter() - start
@@ -50,6 +53,7 @@ class Files:
         import torch
         from safetensors.torch import load_file
 
+        freshen(RESULT_BYTES)
         start = perf_counter()
         tensors = {key: tensor.to(torch.float32) for key, tensor in load_file(self.half).items()}
         seconds = perf_counter() - start

@@ -11,7 +11,9 @@ import time
 import traceback
 
 import cache
+import cold_load
 import converting_load
+import data_loader
 import following
 import frames
 import full_cache
@@ -24,6 +26,7 @@ import replicas
 import round_trip
 import small_patch
 import small_values
+import strided
 import varied_sizes
 import weights
 from harness import Row, print_table, processes, write_json
@@ -31,9 +34,12 @@ from harness import Row, print_table, processes, write_json
 SUBJECTS = {
     "small": small_values.measure,
     "large": large_put.measure,
+    "strided": strided.measure,
     "patch": small_patch.measure,
     "weights": weights.measure,
+    "cold": cold_load.measure,
     "queue": frames.measure,
+    "loader": data_loader.measure,
     "channel": round_trip.measure,
     "gstreamer": gstreamer.measure,
     "model": model_memory.measure,

@@ -28,15 +28,19 @@ TENSORD_PERMUTES_BYTES Sixteen picked(Sixteen bytes, Sixteen picks) {
   return reinterpret_cast<Sixteen>(
       _mm_shuffle_epi8(reinterpret_cast<__m128i>(bytes), reinterpret_cast<__m128i>(picks)));
 }
+TENSORD_PERMUTES_BYTES void stream(std::byte* to, Sixteen bytes) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), reinterpret_cast<__m128i>(bytes));
+}
 #else
 constexpr InstructionSet kLeastToPermute = InstructionSet::baseline;
 Sixteen picked(Sixteen bytes, Sixteen picks) { return vqtbl1q_u8(bytes, picks); }
+void stream(std::byte* to, Sixteen bytes) { std::memcpy(to, &bytes, sizeof bytes); }
 #endif
 // NOLINTEND(portability-simd-intrinsics)
 
 template <std::size_t kLoads, std::size_t kStores>
 TENSORD_PERMUTES_BYTES void shuffle_groups(std::byte* to, const std::byte* from, CopyAxis groups,
-                                           const Shuffle::Steps& steps) {
+                                           const Shuffle::Steps& steps, bool streams) {
   // Copies, which the compiler can keep in registers although the stores may alias anything.
   const auto loads = steps.loads;
   const auto stores = steps.stores;
@@ -58,8 +62,14 @@ TENSORD_PERMUTES_BYTES void shuffle_groups(std::byte* to, const std::byte* from,
       for (std::size_t store = 0; store < kStores; ++store) results[store] |= picked(bytes, picks[store][load]);
     }
 #pragma GCC unroll 4
-    for (std::size_t store = 0; store < kStores; ++store)
-      std::memcpy(to + (group * groups.to_stride + stores[store]), &results[store], sizeof(Sixteen));
+    for (std::size_t store = 0; store < kStores; ++store) {
+      std::byte* const place = to + (group * groups.to_stride + stores[store]);
+      if (streams) {
+        stream(place, results[store]);
+      } else {
+        std::memcpy(place, &results[store], sizeof(Sixteen));
+      }
+    }
   }
 }
 
@@ -140,19 +150,26 @@ std::optional<Shuffle> Shuffle::plan(const CopyPlane& plane, InstructionSet set)
   return shuffle.kernel_ != nullptr ? std::optional(shuffle) : std::nullopt;
 }
 
-void Shuffle::copy(std::byte* to, const std::byte* from, const CopyPlane& plane) const {
+void Shuffle::copy(std::byte* to, const std::byte* from, const CopyPlane& plane, bool streams) const {
   const CopyAxis& columns = plane.columns;
   const std::int64_t count = columns.extent - margin_;
   if (count < group_) return copy_blocks(to, from, plane);
   const auto shuffle = [&](std::int64_t column, std::int64_t groups) {
-    kernel_(to + column * columns.to_stride, from + column * columns.from_stride,
-            {groups, group_ * columns.to_stride, group_ * columns.from_stride}, steps_);
+    std::byte* const first = to + column * columns.to_stride;
+    // Only aligned vectors can be streamed, and it pays only for long runs.
+    constexpr std::int64_t kFewestStreamedGroups = 256;
+    const auto is_aligned = [&](std::int64_t store) {
+      return (reinterpret_cast<std::uintptr_t>(first) + store) % kVectorBytes == 0;
+    };
+    kernel_(first, from + column * columns.from_stride,
+            {groups, group_ * columns.to_stride, group_ * columns.from_stride}, steps_,
+            streams && groups >= kFewestStreamedGroups && std::ranges::all_of(steps_.stores, is_aligned));
   };
   const bool is_reversed = columns.from_stride < 0;
-  const std::int64_t first = is_reversed ? margin_ : 0;
-  shuffle(first, count / group_);
+  const std::int64_t start = is_reversed ? margin_ : 0;
+  shuffle(start, count / group_);
   // The last group overlaps the one before.
-  if (count % group_ != 0) shuffle(first + count - group_, 1);
+  if (count % group_ != 0) shuffle(start + count - group_, 1);
   if (margin_ == 0) return;
   const std::int64_t rest = is_reversed ? 0 : count;
   copy_blocks(to + rest * columns.to_stride, from + rest * columns.from_stride,

@@ -26,13 +26,14 @@ class Shuffle {
     // By store, load and byte of the store: that byte's place in the load, or 0xff if it comes from another.
     std::array<std::array<std::array<std::uint8_t, kVectorBytes>, kMostVectors>, kMostVectors> picks{};
   };
-  using Kernel = void (*)(std::byte* to, const std::byte* from, CopyAxis groups, const Steps& steps);
+  using Kernel = void (*)(std::byte* to, const std::byte* from, CopyAxis groups, const Steps& steps, bool streams);
 
   // Nothing if the plane is not of that kind, or the instruction set cannot permute bytes.
   static std::optional<Shuffle> plan(const CopyPlane& plane, InstructionSet set);
 
-  // The plane is the one that was planned, with any number of columns.
-  void copy(std::byte* to, const std::byte* from, const CopyPlane& plane) const;
+  // The plane is the one that was planned, with any number of columns. With `streams`, the caller must finish the
+  // streaming.
+  void copy(std::byte* to, const std::byte* from, const CopyPlane& plane, bool streams) const;
 
  private:
   Shuffle() = default;

@@ -135,9 +135,9 @@ void StridedCopy::run_on_threads(std::byte* to_buffer, const std::byte* from_buf
 }
 
 void StridedCopy::run_here(std::byte* to_buffer, const std::byte* from_buffer) const {
-  Transposer transposer(set_, bytes_ >= kLeastStreamedBytes);
+  Transposer transposer(set_, streams());
   run_from(0, to_buffer + to_offset_, from_buffer + from_offset_, transposer);
-  if (bytes_ >= kLeastStreamedBytes) finish_streaming();
+  if (streams()) finish_streaming();
 }
 
 void StridedCopy::run_from(std::size_t depth, std::byte* to, const std::byte* from, Transposer& transposer) const {
@@ -146,11 +146,11 @@ void StridedCopy::run_from(std::size_t depth, std::byte* to, const std::byte* fr
     for (std::int64_t index = 0; index < axis.extent; ++index)
       run_from(depth + 1, to + index * axis.to_stride, from + index * axis.from_stride, transposer);
   } else if (shuffle_) {
-    shuffle_->copy(to, from, plane());
+    shuffle_->copy(to, from, plane(), streams());
   } else if (Transposer::suits(plane())) {
     transposer.copy(to, from, plane());
   } else {
-    copy_blocks(to, from, plane(), bytes_ >= kLeastStreamedBytes);
+    copy_blocks(to, from, plane(), streams());
   }
 }
 

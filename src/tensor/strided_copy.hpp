@@ -27,6 +27,7 @@ class StridedCopy {
   void move_inside(std::size_t rows, std::size_t columns);
   void reverse(CopyAxis& axis);
   [[nodiscard]] bool writes_each_byte_once() const;
+  [[nodiscard]] bool streams() const { return bytes_ >= kLeastStreamedBytes; }
   [[nodiscard]] CopyPlane plane() const { return {axes_[count_ - 2], axes_[count_ - 1], block_}; }
 
   void run_on_threads(std::byte* to_buffer, const std::byte* from_buffer, unsigned threads) const;

@@ -155,11 +155,14 @@ TEST(StridedCopy, CopiesThatAreSharedAmongThreadsAndStreamedAreExact) {
   const std::vector<Layout> views{
       permute(Layout(wide, {1031, 1021}), {1, 0}),
       slice(Layout(wide, {1031, 1100}), 1, 3, 1024, 1),
-      permute(Layout(DType::int64, {419, 421, 3}), {2, 0, 1}),
-      permute(Layout(wide, {37, 3, 2371}), {0, 2, 1}),
+      permute(Layout(DType::int64, {838, 841, 3}), {2, 0, 1}),
+      permute(Layout(wide, {37, 3, 9473}), {0, 2, 1}),
   };
-  for (const Layout& view : views)
-    EXPECT_TRUE(copies_like_a_plain_loop(Layout(view.dtype(), view.shape()).at_offset(3), view, true));
+  for (const Layout& view : views) {
+    ASSERT_GE(view.nbytes(), kLeastStreamedBytes);
+    for (const std::uint64_t offset : {0, 3})
+      EXPECT_TRUE(copies_like_a_plain_loop(Layout(view.dtype(), view.shape()).at_offset(offset), view, true));
+  }
 }
 
 TEST(StreamBytes, CopiesEverySizeToEveryAlignment) {
