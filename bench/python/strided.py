@@ -37,14 +37,9 @@ VIEWS = {
     ),
     "a crop of 720p from a 1080p frame of uint8": View((1080, 1920, 3), "uint8", lambda base: base[180:900, 320:1600]),
 }
-# Replacing a name takes a second buffer, so only the third put finds recycled memory.
-WARM_UPS = 3
-COPIES = 8
-
-
-def _time_warm(copy: Callable[[], object]) -> float:
-    timeit.timeit(copy, number=WARM_UPS)
-    return timeit.timeit(copy, number=COPIES) / COPIES
+# The processor's caches settle only after a dozen small copies.
+BYTES_OF_A_TRIAL = 128 << 20
+FEWEST_COPIES = 5
 
 
 class Copies:
@@ -76,8 +71,15 @@ class Copies:
             self.view.data_ptr() - base.data_ptr(),
         )
 
+    def _time_warm(self, copy: Callable[[], object]) -> float:
+        copies = max(FEWEST_COPIES, BYTES_OF_A_TRIAL // self.kept.nbytes)
+        timeit.timeit(copy, number=copies)
+        return timeit.timeit(copy, number=copies) / copies
+
     def time_ours(self, way: str) -> float:
-        return _time_warm(self.pooled.clone if way == "clone" else lambda: self.client.put("strided", self.outside))
+        return self._time_warm(
+            self.pooled.clone if way == "clone" else lambda: self.client.put("strided", self.outside)
+        )
 
     def time_torch(self, way: str) -> float:
         """On all cores or on one, whichever is faster."""
@@ -85,10 +87,10 @@ class Copies:
 
         copy = functools.partial(self.kept.copy_, self.view if way == "clone" else self.outside)
         os.sched_setaffinity(0, self.cores[:1])
-        on_all = _time_warm(copy)
+        on_all = self._time_warm(copy)
         os.sched_setaffinity(0, self.cores)
         torch.set_num_threads(1)
-        on_one = _time_warm(copy)
+        on_one = self._time_warm(copy)
         torch.set_num_threads(self.threads)
         return min(on_all, on_one)
 

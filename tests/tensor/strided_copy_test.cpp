@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <functional>
 
 #include "base/mapped_file.hpp"
 #include "tensor/naive.hpp"
