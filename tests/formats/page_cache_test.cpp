@@ -65,6 +65,12 @@ std::uint64_t cached_bytes(const std::string& path, std::uint64_t start = 0, std
   return page_size() * std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; });
 }
 
+bool can_read_without_waiting(const std::string& path) {
+  char byte = 0;
+  const iovec place{&byte, 1};
+  return ::preadv2(Fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC)).get(), &place, 1, 0, RWF_NOWAIT) == 1;
+}
+
 // What the kernel reads ahead with the header.
 constexpr std::uint64_t kAroundTheHeader = 2 * kMiB;
 
@@ -120,8 +126,8 @@ TEST_F(Uncached, OfAPartlyCachedFileOnlyTheRestIsReadFromTheDisk) {
   };
   expect_only_the_rest([&] { return read_buffer(Checkpoint(path)); });
 
-  // The kernel does not tell another user which pages are cached.
-  if (::geteuid() != 0) return;
+  // The kernel does not tell another user which pages are cached, so the file system has to.
+  if (::geteuid() != 0 || !can_read_without_waiting(path)) return;
   using std::filesystem::perms;
   std::filesystem::permissions(dir_.path(), perms::owner_all | perms::others_exec | perms::group_exec);
   std::filesystem::permissions(path, perms::owner_all | perms::others_read | perms::group_read);
