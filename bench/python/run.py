@@ -8,7 +8,9 @@ import resource
 import signal
 
 import cache
+import cold_load
 import converting_load
+import data_loader
 import fan_out
 import following
 import frames
@@ -23,6 +25,7 @@ import round_trip
 import serving_workers
 import small_patch
 import small_values
+import strided
 import varied_sizes
 import weights
 from harness import processes, run_subjects
@@ -30,9 +33,12 @@ from harness import processes, run_subjects
 SUBJECTS = {
     "small": small_values.measure,
     "large": large_put.measure,
+    "strided": strided.measure,
     "patch": small_patch.measure,
     "weights": weights.measure,
+    "cold": cold_load.measure,
     "queue": frames.measure,
+    "loader": data_loader.measure,
     "channel": round_trip.measure,
     "cameras": fan_out.measure,
     "gstreamer": gstreamer.measure,
