@@ -7,6 +7,7 @@
 #include "base/parallel.hpp"
 #include "base/sizes.hpp"
 #include "tensor/strided_copy.hpp"
+#include "tensor/vectors.hpp"
 
 namespace tensord {
 namespace {
@@ -28,7 +29,8 @@ void copy_bytes(std::byte* to, const std::byte* from, std::uint64_t size) {
       static_cast<unsigned>(std::min<std::uint64_t>({size / kShortestPiece, kMostPieces, usable_cores()}));
   const std::uint64_t piece = round_up(size / pieces + 1, kAlignment);
   parallel_for(pieces, pieces, [&](std::size_t index) {
-    std::memcpy(to + index * piece, from + index * piece, std::min(piece, size - index * piece));
+    stream_bytes(to + index * piece, from + index * piece, std::min(piece, size - index * piece));
+    finish_streaming();
   });
 }
 
