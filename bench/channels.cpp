@@ -25,7 +25,27 @@ struct Arrangement {
   bool polling;
 };
 
-void bare_round_trips(State& state, Arrangement arrangement) {
+auto in_passes_of(State& state) {
+  return [&state](const auto& round_trip) {
+    for ([[maybe_unused]] auto pass : state) round_trip();
+  };
+}
+
+// Half of the mean of a tenth of a second's round trips.
+auto one_way_into(double& seconds) {
+  return [&seconds](const auto& round_trip) {
+    constexpr int kTripsBetweenClocks = 100;
+    const Nanos start = monotonic_now();
+    double trips = 0;
+    for (; monotonic_now() < start + 100 * kMillisecond; trips += kTripsBetweenClocks) {
+      for (int trip = 0; trip < kTripsBetweenClocks; ++trip) round_trip();
+    }
+    seconds = to_seconds(monotonic_now() - start) / trips / 2;
+  };
+}
+
+template <class Repeat>
+void bare_round_trips(Arrangement arrangement, const Repeat& repeat) {
   struct alignas(128) Word {
     std::atomic<std::uint32_t> count;
   };
@@ -55,7 +75,7 @@ void bare_round_trips(State& state, Arrangement arrangement) {
       receive(words[1], count);
     };
     for (int warming = 0; warming < 1000; ++warming) round_trip();
-    for ([[maybe_unused]] auto pass : state) round_trip();
+    repeat(round_trip);
   }
   ::munmap(page, 2 * sizeof(Word));
 }
@@ -83,6 +103,37 @@ void round_trips(State& state, Arrangement arrangement, std::int64_t bytes) {
   };
   for (int warming = 0; warming < 1000; ++warming) round_trip();
   for ([[maybe_unused]] auto pass : state) round_trip();
+}
+
+double bare_one_way() {
+  double seconds = 0;
+  bare_round_trips({1, true}, one_way_into(seconds));
+  return seconds;
+}
+
+// As in iceoryx2's benchmark: each side allocates its next message before it waits, and drops what it has received
+// before it sends.
+double one_way() {
+  const test::Daemon daemon(kConfig);
+  const auto join = [&](const char* outward, const char* inward) {
+    const Client client = daemon.connect();
+    const Receiver rx = client.receiver(inward, {.spin = kForever});
+    return [client, rx, tx = client.sender(outward, {.min_receivers = 1})](bool waits) {
+      const Tensor next = client.empty({8192}, DType::uint8);
+      if (waits) rx.recv();
+      tx.send(next);
+    };
+  };
+  const test::Process echo([&](const test::Line&) {
+    const Pin pin(1);
+    for (const auto turn = join("pong", "ping"); true;) turn(true);
+  });
+  const Pin pin(0);
+  const auto turn = join("ping", "pong");
+  for (int warming = 0; warming < 1000; ++warming) turn(warming > 0);
+  double seconds = 0;
+  one_way_into(seconds)([&] { turn(true); });
+  return seconds;
 }
 
 void requests(State& state, Arrangement arrangement, const Group& group) {
@@ -168,23 +219,29 @@ void send_frames(State& state, std::uint32_t receivers) {
 void add_channels() {
   constexpr Arrangement kPolling{1, true};
   const std::string spinning = "channel, polling/spinning ping-pong";
-  measure(spinning, [=](State& state) { bare_round_trips(state, kPolling); });
+  measure(spinning, [=](State& state) { bare_round_trips(kPolling, in_passes_of(state)); });
   for (const std::int64_t bytes : {64, 256 << 20}) {
     const std::string size = format_bytes(bytes);
     const std::string ours = cat("channel, polling, ", size, "/round trip");
     const std::string theirs = cat("channel, polling, ", size, "/iceoryx");
     measure(ours, [=](State& state) { round_trips(state, kPolling, bytes); });
-    target(cat("channel round trip of ", size, ", polling"), ours, Goal::times_at_most, 4, spinning);
+    target(cat("channel round trip of ", size, ", polling"), ours, Goal::times_at_most, 2.5, spinning);
     if (!std::filesystem::exists(ICEORYX_ROUDI)) continue;
     count(theirs, [=] { return iceoryx_round_trip(bytes); });
-    target(cat("channel round trip of ", size, ", polling"), ours, Goal::speed_at_least, 4, theirs);
+    target(cat("channel round trip of ", size, ", polling"), ours, Goal::speed_at_least, 6, theirs);
   }
+
+  const std::string half_spinning = "channel, polling, one way/half a spinning ping-pong";
+  const std::string allocated_ahead = "channel, polling, one way/allocating while waiting";
+  count(half_spinning, bare_one_way);
+  count(allocated_ahead, one_way);
+  target("channel, one way, allocating while waiting", allocated_ahead, Goal::times_at_most, 1.5, half_spinning);
 
   for (const int core : {0, 1}) {
     const std::string name = core == 0 ? "sleeping, one core" : "sleeping, two cores";
     const std::string floor = cat("channel, ", name, "/futex ping-pong");
     const std::string ours = cat("channel, ", name, "/round trip");
-    measure(floor, [=](State& state) { bare_round_trips(state, {core, false}); });
+    measure(floor, [=](State& state) { bare_round_trips({core, false}, in_passes_of(state)); });
     measure(ours, [=](State& state) { round_trips(state, {core, false}, 64); });
     target(cat("channel round trip, ", name), ours, Goal::times_at_most, 1.2, floor);
   }
@@ -204,7 +261,7 @@ void add_channels() {
     const std::string ours = cat("channel, frames/to ", receivers);
     measure(ours, [=](State& state) { send_frames(state, receivers); });
     target(cat("filled 1080p RGB frames to ", receivers, receivers == 1 ? " receiver" : " receivers"), ours,
-           Goal::speed_at_least, receivers == 1 ? 0.9 : 0.7, filling);
+           Goal::speed_at_least, receivers == 1 ? 0.9 : 0.8, filling);
   }
 }
 

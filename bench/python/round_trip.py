@@ -5,26 +5,30 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import json
 import os
+import statistics
 from collections.abc import Callable, Iterator
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
-from harness import PATIENCE_SECONDS, Row, Worker, absent, medians, processes, speed_row, temporary_folder
+from harness import PATIENCE_SECONDS, Row, Timing, Worker, absent, medians, processes, speed_row, temporary_folder
 from stores import daemon
 
 import tensord
 
 BYTES = 4096
 SAMPLE_SECONDS = 0.1
-ICEORYX2, TORCH = "iceoryx2, polling", "`torch.multiprocessing.Queue`"
+ICEORYX2, ZENOH, TORCH = "iceoryx2, polling", "zenoh's shared memory", "`torch.multiprocessing.Queue`"
+# For the default `spin`, which can go wrong for a whole run.
+RUNS, TRIPS_IN_RUN, PAUSE_SECONDS = 8, 20_000, 0.1
 # What a side does to send, and to receive.
 Side = tuple[Callable[[], object], Callable[[], object]]
 
 
-def _tensord(socket: str, outward: str, inward: str) -> Side:
+def _tensord(socket: str, outward: str, inward: str, **options: Any) -> Side:
     client = tensord.connect(socket, timeout=10)
-    tx, rx = client.sender(outward, min_receivers=1), client.receiver(inward, spin=None)
+    tx, rx = client.sender(outward, min_receivers=1), client.receiver(inward, **options)
     return lambda: tx.send(client.empty(BYTES, "uint8")), lambda: rx.recv().value
 
 
@@ -49,6 +53,32 @@ def _iceoryx2(folder: str, outward: str, inward: str) -> Side:
         return sample.payload()
 
     return lambda: publisher.loan_slice_uninit(BYTES).assume_init().send(), receive
+
+
+def _zenoh(folder: str, outward: str, inward: str) -> Side:
+    import zenoh
+    from zenoh import shm
+
+    # Two peers on a Unix socket, which look for no others.
+    endpoints = {"listen": [], "connect": []} | {
+        "listen" if outward < inward else "connect": [f"unixsock-stream/{folder}/zenoh"]
+    }
+    settings = {role: {"endpoints": addresses} for role, addresses in endpoints.items()}
+    scouting = {"multicast": {"enabled": False}, "gossip": {"enabled": False}}
+    session = zenoh.open(zenoh.Config.from_json5(json.dumps({"mode": "peer", "scouting": scouting, **settings})))
+    provider = shm.ShmProvider.default_backend(256 * BYTES)
+    policy = shm.BlockOn(shm.Defragment(shm.GarbageCollect()))
+    publisher = session.declare_publisher(outward, express=True, congestion_control=zenoh.CongestionControl.BLOCK)
+    subscriber = session.declare_subscriber(inward)
+    matched = False
+
+    def send() -> None:
+        nonlocal matched
+        while not matched:
+            matched = session is not None and publisher.matching_status.matching
+        publisher.put(provider.alloc(BYTES, policy))
+
+    return send, lambda: subscriber.recv().payload.as_shm()
 
 
 def _torch(outward: Any, inward: Any) -> Side:
@@ -77,9 +107,20 @@ def _ask(side: Side, count: int) -> float:
     return (perf_counter() - start) / count
 
 
-def _time(asker: Worker, echoer: Worker, count: int) -> float:
+def _median_trip(side: Side, count: int) -> float:
+    send, receive = side
+    seconds = []
+    for _ in range(count + 1):
+        start = perf_counter()
+        send()
+        receive()
+        seconds.append(perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def _time(asker: Worker, echoer: Worker, count: int, ask: Callable[[Side, int], float] = _ask) -> float:
     echoed = echoer.start(_echo, count)
-    seconds: float = asker.call(_ask, count)
+    seconds: float = asker.call(ask, count)
     echoed.result()
     return seconds
 
@@ -88,26 +129,49 @@ def _joined(side: Side) -> None:
     """Returns once the worker has made its side, before which iceoryx2 would lose a message."""
 
 
+@contextlib.contextmanager
+def _pair(make: Callable[..., Side], there: object, back: object) -> Iterator[tuple[Worker, Worker]]:
+    with (
+        contextlib.closing(Worker(make, there, back)) as asker,
+        contextlib.closing(Worker(make, back, there)) as echoer,
+    ):
+        for worker in (echoer, asker):
+            worker.call(_joined)
+        yield asker, echoer
+
+
+def _default_spin_row(socket: str, polling: Timing) -> Row:
+    def run(number: int) -> float:
+        with _pair(functools.partial(_tensord, socket), f"there {number}", f"back {number}") as pair:
+            sleep(PAUSE_SECONDS)
+            return _time(*pair, TRIPS_IN_RUN, _median_trip)
+
+    worst = Timing([max(map(run, range(RUNS)))])
+    work = f"the round trip with the default `spin`: the worst median of {RUNS} runs"
+    return speed_row(work, worst, "with `spin=None`", polling, 0.67)
+
+
 def measure(repetitions: int) -> Iterator[Row]:
     with daemon() as socket, temporary_folder() as folder, contextlib.ExitStack() as workers:
 
         def trial(make: Callable[..., Side], there: object, back: object) -> Callable[[], float]:
-            pair = [Worker(make, there, back), Worker(make, back, there)]
-            for worker in pair:
-                workers.callback(worker.close)
-                worker.call(_joined)
+            pair = workers.enter_context(_pair(make, there, back))
             # Polling on a busy machine takes a time slice for each trip, so no fixed count suits.
             count = 10
             while count * _time(*pair, count) < SAMPLE_SECONDS:
                 count *= 4
             return functools.partial(_time, *pair, count)
 
-        trials = {"tensord": trial(functools.partial(_tensord, socket), "there", "back")}
+        trials = {"tensord": trial(functools.partial(_tensord, socket, spin=None), "there", "back")}
         if not absent("iceoryx2"):
             trials[ICEORYX2] = trial(functools.partial(_iceoryx2, folder), "there", "back")
+        if not absent("zenoh"):
+            trials[ZENOH] = trial(functools.partial(_zenoh, folder), "there", "back")
         if not absent("torch"):
             trials[TORCH] = trial(_torch, processes.Queue(), processes.Queue())
         seconds = medians(trials, repetitions)
-    for peer, package, target in ((ICEORYX2, "iceoryx2", 2), (TORCH, "torch", 50)):
+        default_spin = _default_spin_row(socket, seconds["tensord"])
+    for peer, package, target in ((ICEORYX2, "iceoryx2", 4), (ZENOH, "zenoh", 1), (TORCH, "torch", 50)):
         theirs = absent(package) or seconds[peer]
         yield speed_row("a channel's round trip of 4 KiB, polling", seconds["tensord"], peer, theirs, target)
+    yield default_spin

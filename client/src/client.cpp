@@ -26,6 +26,10 @@ Tensor allocate_tensor(const Client& client, Dims shape, DType dtype, const Plac
       {allocate(detail::Home(ClientState::of(client)), placement, layout.nbytes(), fill), std::move(layout)});
 }
 
+[[gnu::noinline]] void allocate_by_default(const Client& client, Dims shape, DType dtype, Tensor& tensor) {
+  tensor = allocate_tensor(client, shape, dtype, {}, detail::Fill::anything);
+}
+
 }  // namespace
 
 Client connect(const ConnectOptions& options) { return ClientState::connect(options); }
@@ -36,25 +40,17 @@ void Client::close() noexcept {
   if (state_) state_->close();
 }
 
-// The hot path: it builds the tensor in place and looks at no placement.
-Tensor Client::empty(Dims shape, DType dtype) const {
-  Session& session = ClientState::of(*this).session_for_cache();
-  const std::vector<wire::Pool>& pools = session.pools();
+bool detail::allocate_at_once(const Client& client, Dims shape, DType dtype, Tensor& tensor) {
+  Session* session = ClientState::of(client).live_session();
+  TensorState& state = TensorAccess::raw(tensor);
+  if (session == nullptr || !state.layout.try_assign(dtype, shape)) return false;
+  state.storage.adopt_into_empty(session->reuse(session->default_pool(), state.layout.nbytes()));
+  return static_cast<bool>(state.storage);
+}
+
+[[gnu::flatten]] Tensor Client::empty(Dims shape, DType dtype) const {
   Tensor tensor;
-  detail::TensorState& state = detail::TensorAccess::raw(tensor);
-  state.layout.assign(dtype, shape);
-  const std::uint64_t length = state.layout.nbytes();
-  std::optional<Error> failure;
-  try {
-    const std::uint32_t pool = session.default_pool();
-    state.storage =
-        pool != Session::kNoPool ? session.allocate(pool, length, 0) : detail::allocate_shared(session, {}, length);
-    return tensor;
-  } catch (const Error& error) {
-    failure.emplace(error);
-  }
-  if (!session.outdates(pools, *failure)) throw Error(*failure);
-  state.storage = detail::allocate_shared(ClientState::of(*this).session(), {}, length);
+  if (!detail::allocate_at_once(*this, shape, dtype, tensor)) allocate_by_default(*this, shape, dtype, tensor);
   return tensor;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -25,11 +27,21 @@ bool soon(Ready ready, std::size_t looks = 256) {
   return false;
 }
 
+// What polling needs of the system.
+struct OwnThread {
+  static Nanos now() { return monotonic_now(); }
+  static void yield() { ::sched_yield(); }
+};
+
 // Polls briefly before a sleep, for as long as that pays. Waking a sleeper costs more than most requests, but polling
-// is wasted when the peer is slow or needs this very core, so each failure doubles the waits that go straight to sleep.
-class Spinner {
+// is wasted when the peer is slow, so each failure doubles the waits that go straight to sleep.
+//
+// The kernel often wakes one side on the core of the other, and has no cause to part two that sleep in turns. So a
+// poll offers its core to others now and then. The peer can then answer, and both stay runnable until one is moved.
+template <class Thread>
+class BasicSpinner {
  public:
-  explicit Spinner(Nanos limit) : limit_(limit) {}
+  explicit BasicSpinner(Nanos limit) : limit_(limit) {}
 
   // Whether ready() came true. If not, the caller sleeps.
   template <class Ready>
@@ -42,9 +54,16 @@ class Spinner {
     }
     // What is there at once says nothing about whether polling pays.
     if (ready()) return true;
-    const Nanos end = later_by(monotonic_now(), limit_);
-    while (monotonic_now() < std::min(end, deadline)) {
+    Nanos now = Thread::now();
+    const Nanos end = later_by(now, limit_);
+    for (Nanos next_offer = now + between_offers_; now < std::min(end, deadline); now = Thread::now()) {
+      const bool offers = now >= std::max(next_offer, no_offers_until_);
+      if (offers) {
+        if (!offer_core(now)) return ready();
+        next_offer = Thread::now() + between_offers_;
+      }
       if (ready()) {
+        between_offers_ = offers ? kWhenSharing : kWhenAlone;
         penalty_ /= 2;
         return true;
       }
@@ -59,10 +78,26 @@ class Spinner {
   static constexpr unsigned kMaxSkips = 255;
   static constexpr unsigned kWaitsInBurst = 16;
   static constexpr Nanos kPause = 10 * kMillisecond;
+  // The time between offers. What comes during one has probably come from this core.
+  static constexpr Nanos kWhenAlone = 10 * kMicrosecond;
+  static constexpr Nanos kWhenSharing = kMicrosecond;
+  // Whoever keeps the core for longer is no peer that answers, but has a whole time slice.
+  static constexpr Nanos kLongAbsence = kMillisecond;
+  // Such absences then take no more than one part in this many of the time.
+  static constexpr Nanos kRestPerAbsence = 50;
+
+  // Returns false if the core was gone for long. A sleeper would have got it back sooner, so offers then stop a while.
+  bool offer_core(Nanos now) {
+    Thread::yield();
+    const Nanos absence = Thread::now() - now;
+    if (absence < kLongAbsence) return true;
+    no_offers_until_ = now + std::min(kRestPerAbsence * absence, kSecond);
+    return false;
+  }
 
   // After a pause the two sides may have other cores. Waits that are always far apart keep their penalty.
   void forgive_an_earlier_burst() {
-    const Nanos now = monotonic_now();
+    const Nanos now = Thread::now();
     ++waits_since_pause_;
     if (now - std::exchange(last_wait_, now) < kPause) return;
     if (std::exchange(waits_since_pause_, 0) > kWaitsInBurst) penalty_ = skips_left_ = 0;
@@ -73,6 +108,10 @@ class Spinner {
   unsigned skips_left_ = 0;
   std::uint64_t waits_since_pause_ = 0;
   Nanos last_wait_ = 0;
+  Nanos between_offers_ = kWhenAlone;
+  Nanos no_offers_until_ = 0;
 };
+
+using Spinner = BasicSpinner<OwnThread>;
 
 }  // namespace tensord

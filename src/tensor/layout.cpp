@@ -23,27 +23,14 @@ std::uint64_t magnitude(std::int64_t value) { return value < 0 ? -static_cast<st
 }  // namespace
 
 void Layout::assign(DType dtype, Dims shape) {
-  bits_ = facts_of(dtype).bits;
-  dtype_ = dtype;
-  offset_ = 0;
+  if (try_assign(dtype, shape)) return;
+  const std::uint8_t bits = facts_of(dtype).bits;
   if (shape.size() > kMaxRank) {
     fail(Code::invalid_argument, "a tensor has at most ", kMaxRank, " dimensions, not ", shape.size());
   }
-  std::int64_t* dims = resize(shape.size());
-  // An extent of 0 counts as 1 in `span`, so that the strides of a tensor without elements are in range too.
-  std::uint64_t span = std::max<std::int64_t>(item_size(), 1);
-  std::uint64_t elements = 1;
-  for (std::size_t axis = shape.size(); axis-- > 0;) {
-    const std::int64_t extent = shape[axis];
-    if (extent < 0) fail_negative(shape);
-    dims[axis] = extent;
-    dims[shape.size() + axis] = static_cast<std::int64_t>(span);
-    if (__builtin_mul_overflow(span, std::max<std::int64_t>(extent, 1), &span) || span > kMaxBytes) {
-      fail_too_large(shape);
-    }
-    elements *= extent;
-  }
-  elements_ = elements;
+  if (fill(resize(shape.size()), dtype, bits, shape)) return;
+  if (std::ranges::any_of(shape, [](std::int64_t extent) { return extent < 0; })) fail_negative(shape);
+  fail_too_large(shape);
 }
 
 void Layout::assign(DType dtype, Dims shape, Dims strides, std::uint64_t offset) {

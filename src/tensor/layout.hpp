@@ -3,10 +3,14 @@
 #include <tensord/dims.hpp>
 #include <tensord/dtype.hpp>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
+
+#include "base/sizes.hpp"
+#include "tensor/dtype_table.hpp"
 
 namespace tensord {
 
@@ -39,6 +43,14 @@ class Layout {
   // Contiguous, in row-major order, at offset 0.
   Layout(DType dtype, Dims shape) { assign(dtype, shape); }
   void assign(DType dtype, Dims shape);
+  // The same for the hot paths, which reads each extent once. It returns false where assign() would throw or use the
+  // heap, and the layout must then be assigned again.
+  template <class Extents>
+  [[nodiscard]] bool try_assign(DType dtype, const Extents& shape) {
+    const std::size_t index = static_cast<std::size_t>(dtype) - 1;
+    return index < kDTypes.size() && shape.size() <= kInlineRank && !spilled_ &&
+           fill(inline_, dtype, kDTypes[index].bits, shape);
+  }
   // `strides` and `offset`, that of the first element, are in bytes. Empty strides mean contiguous.
   Layout(DType dtype, Dims shape, Dims strides, std::uint64_t offset) { assign(dtype, shape, strides, offset); }
   void assign(DType dtype, Dims shape, Dims strides, std::uint64_t offset);
@@ -84,6 +96,27 @@ class Layout {
 
  private:
   [[nodiscard]] const std::int64_t* dims() const { return spilled_ ? spilled_.get() : inline_; }
+  // False if an extent is negative, or the elements would span too much.
+  template <class Extents>
+  bool fill(std::int64_t* dims, DType dtype, std::uint8_t bits, const Extents& shape) {
+    const std::size_t rank = shape.size();
+    offset_ = 0;
+    dtype_ = dtype;
+    bits_ = bits;
+    rank_ = static_cast<std::uint8_t>(rank);
+    // An extent of 0 counts as 1 in `span`, so that the strides of a tensor without elements are in range too.
+    std::uint64_t span = (bits + 7U) / 8;
+    std::uint64_t elements = 1;
+    for (std::size_t axis = rank; axis-- > 0;) {
+      const auto extent = static_cast<std::uint64_t>(shape[axis]);
+      dims[axis] = static_cast<std::int64_t>(extent);
+      dims[rank + axis] = static_cast<std::int64_t>(span);
+      if (__builtin_mul_overflow(span, std::max<std::uint64_t>(extent, 1), &span) || span > kMaxBytes) return false;
+      elements *= extent;
+    }
+    elements_ = elements;
+    return true;
+  }
   std::int64_t* resize(std::size_t rank);
   void copy_fields(const Layout& other);
   // Takes the strides, and returns how far below the first element the lowest byte lies.

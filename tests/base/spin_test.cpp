@@ -2,32 +2,108 @@
 
 #include <gtest/gtest.h>
 
-#include <thread>
+#include <functional>
 
 namespace tensord {
 namespace {
 
-// How many of that many waits in vain it polls in.
-int polls_in(Spinner& spinner, int waits) {
-  int polls = 0;
-  for (int wait = 0; wait < waits; ++wait) {
-    bool looked = false;
-    spinner.poll([&] { return !(looked = true); });
-    polls += looked ? 1 : 0;
+// A thread whose time passes only as it looks, and while others have its core.
+struct ModelThread {
+  static Nanos now() { return time; }
+  static void yield() {
+    ++yields;
+    others();
   }
-  return polls;
+
+  static inline Nanos time = 0;
+  static inline int yields = 0;
+  static inline std::function<void()> others;
+};
+
+class Spinning : public testing::Test {
+ protected:
+  static constexpr Nanos kLimit = 100 * kMicrosecond;
+
+  struct Outcome {
+    int polled = 0;
+    int succeeded = 0;
+    Nanos time = 0;
+  };
+
+  Spinning() {
+    ModelThread::time = kSecond;
+    ModelThread::yields = 0;
+    ModelThread::others = [] {};
+  }
+
+  // Waits for answers that each take `delay`, unless `answer_at` is changed meanwhile.
+  Outcome wait(int times, Nanos delay) {
+    Outcome outcome;
+    const Nanos start = ModelThread::time;
+    for (; times > 0; --times) {
+      answer_at = later_by(ModelThread::time, delay);
+      bool looked = false;
+      outcome.succeeded += spinner.poll([&] { return (looked = true) && (ModelThread::time += 100) >= answer_at; });
+      outcome.polled += looked ? 1 : 0;
+      if (answer_at != kNever) ModelThread::time = std::max(ModelThread::time, answer_at);
+    }
+    outcome.time = ModelThread::time - start;
+    return outcome;
+  }
+
+  BasicSpinner<ModelThread> spinner{kLimit};
+  Nanos answer_at = 0;
+};
+
+TEST_F(Spinning, QuickAnswersNeedNoSystemCall) {
+  EXPECT_EQ(wait(1000, 5 * kMicrosecond).succeeded, 1000);
+  EXPECT_EQ(ModelThread::yields, 0);
 }
 
-TEST(Spinner, GivesUpWhileItDoesNotPayAndTriesAgainInTheNextBurst) {
-  int tried_again = 0;
-  for (int burst = 0; burst < 4; ++burst) {
-    Spinner spinner(1);
-    EXPECT_LT(polls_in(spinner, 600), 100);
-    std::this_thread::sleep_for(std::chrono::milliseconds(11));  // The pause is the input.
-    tried_again += polls_in(spinner, 1);
-  }
-  // This thread may also be paused near the end of a burst.
-  EXPECT_GE(tried_again, 2);
+TEST_F(Spinning, GivesUpWhileItDoesNotPay) {
+  EXPECT_LE(wait(10'000, 2 * kLimit).polled, 50);
+  EXPECT_LE(wait(10'000, kSecond).polled, 50);
+}
+
+TEST_F(Spinning, TriesAgainAtOnceInTheNextBurst) {
+  wait(600, 2 * kLimit);
+  ModelThread::time += 11 * kMillisecond;
+  EXPECT_EQ(wait(100, kMicrosecond).succeeded, 100);
+}
+
+TEST_F(Spinning, IsTakenUpAgainWithinABurst) {
+  wait(10'000, 2 * kLimit);
+  wait(256, kLimit / 2);
+  EXPECT_EQ(wait(1000, kMicrosecond).succeeded, 1000);
+}
+
+// The two then stay runnable, which is what makes the kernel part them.
+TEST_F(Spinning, NeverSleepsForAPeerOnItsOwnCore) {
+  ModelThread::others = [&] { answer_at = ModelThread::time += 2 * kMicrosecond; };
+  const Outcome sharing = wait(1000, kNever);
+  EXPECT_EQ(sharing.succeeded, 1000);
+  EXPECT_LT(sharing.time, 1000 * 4 * kMicrosecond);
+
+  ModelThread::others = [] {};
+  wait(10, 4500);
+  ModelThread::yields = 0;
+  EXPECT_EQ(wait(1000, 4500).succeeded, 1000);
+  EXPECT_EQ(ModelThread::yields, 0);
+}
+
+TEST_F(Spinning, LosesLittleTimeToABusyNeighbour) {
+  constexpr Nanos kAnswer = 50 * kMicrosecond;
+  ModelThread::others = [] { ModelThread::time += 4 * kMillisecond; };
+  const Outcome outcome = wait(40'000, kAnswer);
+  EXPECT_EQ(outcome.succeeded, 40'000);
+  EXPECT_LT(outcome.time, 40'000 * kAnswer * 103 / 100);
+}
+
+TEST_F(Spinning, ADeadlineEndsItWithoutCountingAgainstIt) {
+  const auto never = [] { return (ModelThread::time += 100) == 0; };
+  for (int turn = 0; turn < 100; ++turn) EXPECT_FALSE(spinner.poll(never, ModelThread::time + kLimit / 2));
+  EXPECT_EQ(ModelThread::time, kSecond + 100 * kLimit / 2);
+  EXPECT_EQ(wait(10, kMicrosecond).succeeded, 10);
 }
 
 }  // namespace

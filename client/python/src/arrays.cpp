@@ -163,8 +163,10 @@ Tensor exporter_of(nb::handle object) {
   return {};
 }
 
+bool has_arrays() { return !tracked.empty(); }
+
 void update_arrays(const Value& value) {
-  if (tracked.empty()) return;
+  if (!has_arrays()) return;
   // Owned, because setting a flag can run the garbage collector.
   std::vector<nb::object> owners;
   std::unordered_set<const detail::Storage*> seen;

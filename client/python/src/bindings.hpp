@@ -86,6 +86,8 @@ int export_buffer(const Tensor& tensor, Py_buffer* view, int flags) noexcept;
 Tensor exporter_of(nb::handle object);
 // Makes the NumPy arrays of these tensors' buffers as writable as the buffers now are.
 void update_arrays(const Value& value);
+// False if that has nothing to do, whatever the value.
+bool has_arrays();
 
 // capsules.cpp
 nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags);

@@ -158,9 +158,14 @@ nb::tuple provenance(const Client& client, nb::handle name, std::uint64_t revisi
 }
 
 // The hot path, for a call that gives no placement.
-PyTensor empty_by_default(const Client& client, nb::handle shape, nb::handle dtype) {
+nb::object empty_by_default(const Client& client, nb::handle shape, nb::handle dtype) {
   const auto allocate = [&](Dims dims) {
-    return PyTensor{without_gil([&, element = dtype_argument(dtype)] { return client.empty(dims, element); })};
+    const DType element = dtype_argument(dtype);
+    nb::object object = make_object<PyTensor>();
+    Tensor& tensor = nb::inst_ptr<PyTensor>(object)->tensor;
+    if (!detail::allocate_at_once(client, dims, element, tensor))
+      tensor = without_gil([&] { return client.empty(dims, element); });
+    return object;
   };
   std::int64_t length = 0;
   if (PyLong_CheckExact(shape.ptr()) && nb::try_cast(shape, length)) return allocate({&length, 1});

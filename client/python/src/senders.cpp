@@ -54,27 +54,23 @@ auto sending_async(const char* name) {
   };
 }
 
+template <class Pending>
+nb::class_<Pending> bind_pending(nb::module_& module, const char* name, Message (Pending::*try_next)(Seconds) const) {
+  nb::class_<Pending> type(module, name);
+  type.def("may_be_settled",
+           [](const Pending& self) { return without_gil([&] { return detail::ChannelAccess::may_be_settled(self); }); })
+      .def("begin_wait",
+           [try_next](const Pending& self) {
+             return make_attempt([self, try_next] { return (self.*try_next)(Seconds(0)); }, message_to_python);
+           })
+      .def("close", &Pending::close);
+  return type;
+}
+
 void bind_attempts(nb::module_& module, nb::class_<PySender>& type) {
   nb::class_<Staged>(module, "_Staged").def("update_arrays", [](const Staged& self) { update_arrays(self.value); });
-  nb::class_<PendingAnswer>(module, "_PendingAnswer")
-      .def("may_be_settled",
-           [](const PendingAnswer& self) {
-             const WithoutGil released;
-             return detail::ChannelAccess::may_be_settled(self);
-           })
-      .def(
-          "begin_wait",
-          [](const PendingAnswer& self) { return make_attempt([self] { return self.try_wait(); }, message_to_python); })
-      .def("close", &PendingAnswer::close);
-  nb::class_<AnswerStream>(module, "_PendingParts")
-      .def("may_be_settled",
-           [](const AnswerStream& self) {
-             return without_gil([&] { return detail::ChannelAccess::may_be_settled(self); });
-           })
-      .def("begin_wait",
-           [](const AnswerStream& self) { return make_attempt([self] { return self.try_next(); }, message_to_python); })
-      .def("ended", &AnswerStream::ended)
-      .def("close", &AnswerStream::close);
+  bind_pending(module, "_PendingAnswer", &PendingAnswer::try_wait);
+  bind_pending(module, "_PendingParts", &AnswerStream::try_next).def("ended", &AnswerStream::ended);
 
   const auto to_object = [](auto result) { return nb::cast(std::move(result)); };
   type.def("_begin_staging",
@@ -110,7 +106,13 @@ std::uint32_t send(const PySender& self, nb::handle object, nb::handle meta, nb:
       meta.is_none() && timeout.is_none() && pool.is_none() && memory.is_none() && device.is_none() && stream.is_none();
   static const nb::handle tensor_type = nb::type<PyTensor>();
   if (plain && object.type().is(tensor_type) && nb::inst_ready(object)) {
-    const Value value = nb::inst_ptr<PyTensor>(object)->tensor;
+    const Tensor& tensor = nb::inst_ptr<PyTensor>(object)->tensor;
+    // Letting go of the GIL would take as long as this does.
+    if (detail::ChannelAccess::send_at_once(self.end, tensor)) {
+      if (has_arrays()) update_arrays(tensor);
+      return 1;
+    }
+    const Value value = tensor;
     return freezing(value, [&] { return self.end.send(detail::TensorAccess::tensor_of(value)); });
   }
   return send_within_timeout(

@@ -123,8 +123,11 @@ std::uint64_t PoolStorage::ref_count() {
   return handles() + holders.others + (child_needs() == ChildNeeds::buffer ? 1 : 0) + own;
 }
 
-void PoolStorage::last_handle_gone() noexcept {
-  if (device_mapping_ == nullptr && !has_streams()) return session_->release(this);
+[[gnu::flatten]] void PoolStorage::last_handle_gone() noexcept {
+  may_have_device_work() ? release_after_device() : session_->release(this);
+}
+
+void PoolStorage::release_after_device() noexcept {
   auto fence = both(last_fence(*this), device_mapping_ != nullptr ? device_mapping_->fence() : nullptr);
   session_->release_after(this, std::move(fence));
 }

@@ -60,9 +60,10 @@ class PoolStorage final : public Storage {
   [[nodiscard]] bool left_process() const { return !cacheable(); }
   // False only if the daemon need not be asked.
   [[nodiscard]] bool may_be_held_elsewhere() const;
+  [[nodiscard]] bool may_have_device_work() const { return device_mapping_ != nullptr || has_streams(); }
   // Comes before the buffer is published or lent.
   void wait_for_device() {
-    if (device_mapping_ != nullptr || has_streams()) wait_for_fence();
+    if (may_have_device_work()) wait_for_fence();
   }
   [[nodiscard]] ChildNeeds child_needs() const { return child_needs_.load(std::memory_order_relaxed); }
   // After a request that freezes it. Without a reply, it must not be written, and yet others may be able to.
@@ -102,6 +103,7 @@ class PoolStorage final : public Storage {
 
  private:
   void last_handle_gone() noexcept override;
+  [[gnu::noinline]] void release_after_device() noexcept;
   Control find_control() override;
   [[gnu::noinline]] void wait_for_fence();
   void obtain_hold();

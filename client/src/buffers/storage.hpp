@@ -3,6 +3,7 @@
 #include <tensord/memory.hpp>
 
 #include <atomic>
+#include <cassert>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -100,6 +101,11 @@ class StorageRef {
     StorageRef ref;
     ref.storage_ = storage;
     return ref;
+  }
+  // The same in place, where there is none to drop.
+  void adopt_into_empty(Storage* storage) {
+    assert(storage_ == nullptr);
+    storage_ = storage;
   }
   StorageRef(const StorageRef& other) : storage_(other.storage_) {
     if (storage_ != nullptr) storage_->add_handle();

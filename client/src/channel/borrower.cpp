@@ -4,6 +4,7 @@
 #include <map>
 
 #include "channel/channel_link.hpp"
+#include "channel/dense_message.hpp"
 #include "channel/indirect_bundle.hpp"
 #include "session/session.hpp"
 #include "wire/limits.hpp"
@@ -26,6 +27,37 @@ bool return_whatever(shared::Loan& loan) {
 Borrower::Borrower(ChannelLink& link, shared::Lane lane, shared::LaneId id) : link_(link), lane_(lane), id_(id) {}
 
 Borrower::~Borrower() = default;
+
+PoolStorage* Borrower::Known::take_spare() {
+  PoolStorage* storage = spare.back().release();
+  spare.pop_back();
+  return storage;
+}
+
+bool Borrower::take_known(Locked lock, TensorState& tensor, std::uint64_t& sequence) {
+  const shared::Entry& entry = lane_.entry(next_);
+  if (entry.position.load(std::memory_order_acquire) != next_) return false;
+  const std::uint64_t facts = DenseMessage::facts_in(entry);
+  const std::uint32_t loan = DenseMessage::loan_in(facts);
+  if (loan >= loans_.size() || loans_[loan].position != 0) return false;
+  prefetch_loans(lock, loan);
+  const auto [buffer, length] = DenseMessage::part_in(entry);
+  if (!DenseMessage::describe(tensor, entry, facts) || tensor.layout.nbytes() > length) return false;
+  Known* known = find_known(buffer);
+  if (known == nullptr || known->spare.empty() || length > known->grant.size || kept_ >= lane_.most_kept ||
+      link_.session().buffers().has_ended(lock)) {
+    return false;
+  }
+  sequence = DenseMessage::sequence_in(entry);
+  // If the entry was overwritten while it was read, its loan had been dropped before.
+  if (lane_.latest && !lane_.loans[loan].take(next_)) return false;
+  PoolStorage* storage = known->take_spare();
+  keep(loan);
+  borrow(lock, *storage, loan, length);
+  tensor.storage.adopt_into_empty(storage);
+  pass(lock);
+  return true;
+}
 
 Borrower::Arrival Borrower::take(Locked lock, Envelope& envelope) {
   // Each turn but the last means that the lender has dropped a message, which a hostile one could do without end.
@@ -52,20 +84,38 @@ Borrower::Arrival Borrower::take(Locked lock, Envelope& envelope) {
 Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
   if (envelope.has_loan()) {
     const std::uint32_t loan = envelope.loan();
-    prefetch_for_writing(&lane_.loans[loan]);
-    // A message often answers the last one, whose buffer the next allocation will then look for.
-    prefetch_for_writing(link_.session().channels().newest_loan(lock));
+    prefetch_loans(lock, loan);
     if (loans_.size() <= loan) loans_.resize(loan + 1);
     // The daemon has ended the relay, and the lender has used the loan again.
     if (loans_[loan].relayed) give_back(lock, loan);
     if (loans_[loan].position != 0) return Arrival::garbage;
-    loans_[loan].position = next_;
-    ++kept_;
+    keep(loan);
   }
-  lane_.header->received.store(++received_, std::memory_order_relaxed);
-  lane_.header->passed.store(next_++);
-  if (!lane_.latest) link_.ring(lock, shared::kForRoom);
+  pass(lock);
   return Arrival::message;
+}
+
+void Borrower::prefetch_loans(Locked lock, std::uint32_t loan) const {
+  prefetch_for_writing(&lane_.loans[loan]);
+  // A message often answers the last one, whose buffer the next allocation will then look for.
+  prefetch_for_writing(link_.session().channels().newest_loan(lock));
+}
+
+void Borrower::keep(std::uint32_t loan) {
+  loans_[loan].position = next_;
+  ++kept_;
+}
+
+void Borrower::pass(Locked lock) {
+  shared::LaneHeader& header = *lane_.header;
+  header.received.store(++received_, std::memory_order_relaxed);
+  header.passed.store(next_++);
+  if (!lane_.latest) link_.ring(lock, shared::kForRoom);
+}
+
+void Borrower::borrow(Locked lock, PoolStorage& storage, std::uint32_t loan, std::uint64_t length) {
+  link_.session().buffers().begin_borrowing(lock, storage, {this, loan}, length);
+  loans_[loan].parts.push_back(&storage);
 }
 
 bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> parts) {
@@ -88,12 +138,11 @@ bool Borrower::open(Lock& lock, const Envelope& envelope, std::span<StorageRef> 
   // The daemon has then taken back all that it had borrowed.
   session.buffers().require_not_ended(lock);
   for (std::size_t index = 0; index < parts.size(); ++index) {
-    auto& [grant, segment, spare] = *known[index];
-    PoolStorage* storage =
-        spare.empty() ? new PoolStorage(session.shared_from_this(), grant, segment) : spare.back().release();
-    if (!spare.empty()) spare.pop_back();
-    session.buffers().begin_borrowing(lock, *storage, {this, envelope.loan()}, envelope.part(index).length);
-    loans_[envelope.loan()].parts.push_back(storage);
+    Known& buffer = *known[index];
+    PoolStorage* storage = buffer.spare.empty()
+                               ? new PoolStorage(session.shared_from_this(), buffer.grant, buffer.segment)
+                               : buffer.take_spare();
+    borrow(lock, *storage, envelope.loan(), envelope.part(index).length);
     parts[index] = StorageRef::adopt(storage);
   }
   if (link_.detached(lock)) session.channels().note_departed(lock, link_);
@@ -112,10 +161,13 @@ bool Borrower::open_indirect(Lock& lock, const Envelope& envelope, Value& value)
 
 // The table's own look-up divides, which is a twentieth of a message's time.
 Borrower::Known* Borrower::find_known(std::uint64_t buffer) {
-  Known*& recent = recent_[buffer % recent_.size()];
-  if (recent != nullptr && recent->grant.buffer == buffer) return recent;
+  Known* recent = recent_[buffer % recent_.size()];
+  return recent != nullptr && recent->grant.buffer == buffer ? recent : look_up(buffer);
+}
+
+Borrower::Known* Borrower::look_up(std::uint64_t buffer) {
   const auto found = known_.find(buffer);
-  return found == known_.end() ? nullptr : recent = &found->second;
+  return found == known_.end() ? nullptr : recent_[buffer % recent_.size()] = &found->second;
 }
 
 bool Borrower::inspect(Lock& lock, std::uint64_t buffer) {
@@ -207,22 +259,24 @@ void Borrower::relay_if_unused(Locked lock, std::uint32_t loan) noexcept {
   if (std::any_of(kept.parts.begin(), kept.parts.end(),
                   [&](const PoolStorage* part) { return !part->loans(lock).unused; }))
     return;
-  if (!std::exchange(kept.relayed, true)) announce(lock, lane_.loans[loan].relay());
+  if (std::exchange(kept.relayed, true)) return;
+  ++relayed_;
+  announce(lock, lane_.loans[loan].relay());
 }
 
 std::unique_ptr<PoolStorage> Borrower::finish(Locked lock, PoolStorage* storage) noexcept {
   std::unique_ptr<PoolStorage> owned(storage);
-  const std::uint32_t loan = std::exchange(storage->loans(lock).borrowed, {}).index;
-  std::vector<PoolStorage*>& parts = loans_[loan].parts;
-  std::erase(parts, storage);
-  if (parts.empty()) {
-    give_back(lock, loan);
-  } else {
-    relay_if_unused(lock, loan);
-  }
+  const std::uint32_t loan = storage->loans(lock).borrowed.index;
+  loans_[loan].parts.size() == 1 ? give_back(lock, loan) : finish_one_of_several(lock, storage);
   if (Known* known = link_.detached(lock) ? nullptr : find_known(storage->buffer()))
     known->spare.push_back(std::move(owned));
   return owned;
+}
+
+void Borrower::finish_one_of_several(Locked lock, PoolStorage* storage) noexcept {
+  const std::uint32_t loan = std::exchange(storage->loans(lock).borrowed, {}).index;
+  std::erase(loans_[loan].parts, storage);
+  relay_if_unused(lock, loan);
 }
 
 void Borrower::give_back(Locked lock, std::uint32_t loan) noexcept {
@@ -230,11 +284,15 @@ void Borrower::give_back(Locked lock, std::uint32_t loan) noexcept {
   assert(kept_ > 0 && kept.position != 0);
   for (PoolStorage* part : kept.parts) part->loans(lock).borrowed = {};
   kept.parts.clear();
-  kept.relayed = false;
+  if (std::exchange(kept.relayed, false)) --relayed_;
   --kept_;
   const std::uint64_t position = std::exchange(kept.position, 0);
   announce(lock, lane_.loans[loan].give_back(position));
-  if (link_.detached(lock) && return_whatever(lane_.loans[loan])) link_.session().connection().signal_release();
+  if (link_.detached(lock)) return_if_garbled(loan);
+}
+
+void Borrower::return_if_garbled(std::uint32_t loan) const noexcept {
+  if (return_whatever(lane_.loans[loan])) link_.session().connection().signal_release();
 }
 
 void Borrower::return_strays(Locked /*lock*/, bool damaged) noexcept {

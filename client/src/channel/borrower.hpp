@@ -37,6 +37,9 @@ class Borrower {
   }
   [[nodiscard]] std::uint64_t next_position(Locked /*lock*/) const { return next_; }
   [[nodiscard]] bool has_queued(Locked /*lock*/) const { return lane_.published(next_); }
+  // Takes and opens the next message, if that is a DenseMessage in a buffer which has come before. Otherwise, and if
+  // anything is wrong with it, this leaves it for take(), and the tensor without a storage.
+  bool take_known(Locked lock, TensorState& tensor, std::uint64_t& sequence);
   Arrival take(Locked lock, Envelope& envelope);
   // Makes the storages of a message that was taken, whose loan then ends with them. It makes none if it throws,
   // or if the message names what is not on loan, in which case it returns false.
@@ -56,6 +59,8 @@ class Borrower {
   [[nodiscard]] shared::LaneId id() const { return id_; }
   [[nodiscard]] std::uint64_t dropped() const { return lane_.header->dropped.load(std::memory_order_relaxed); }
   [[nodiscard]] bool idle(Locked /*lock*/) const { return kept_ == 0; }
+  // Whether a loan here waits only for one further on.
+  [[nodiscard]] bool has_relayed(Locked /*lock*/) const { return relayed_ != 0; }
   // The storages that have a loan here and no hold.
   [[nodiscard]] std::vector<PoolStorage*> without_holds(Locked lock) const;
   // As many as the daemon's limit on one request makes necessary.
@@ -72,7 +77,7 @@ class Borrower {
   void abandon_in_child(Locked lock) noexcept;
 
  private:
-  struct Kept {
+  struct alignas(64) Kept {
     std::uint64_t position = 0;  // 0 while the loan is not here.
     bool relayed = false;
     std::vector<PoolStorage*> parts;
@@ -82,13 +87,22 @@ class Borrower {
     wire::Grant grant;
     std::shared_ptr<const MappedSegment> segment;
     std::vector<std::unique_ptr<PoolStorage>> spare;
+
+    PoolStorage* take_spare();
   };
 
   Arrival accept(Locked lock, const Envelope& envelope);
+  void prefetch_loans(Locked lock, std::uint32_t loan) const;
+  void keep(std::uint32_t loan);
+  void pass(Locked lock);
+  void borrow(Locked lock, PoolStorage& storage, std::uint32_t loan, std::uint64_t length);
   Known* find_known(std::uint64_t buffer);
+  [[gnu::noinline]] Known* look_up(std::uint64_t buffer);
   [[gnu::noinline]] bool inspect(Lock& lock, std::uint64_t buffer);
   [[gnu::noinline]] void relay_if_unused(Locked lock, std::uint32_t loan) noexcept;
+  [[gnu::noinline]] void finish_one_of_several(Locked lock, PoolStorage* storage) noexcept;
   void give_back(Locked lock, std::uint32_t loan) noexcept;
+  [[gnu::noinline, gnu::cold]] void return_if_garbled(std::uint32_t loan) const noexcept;
 
   ChannelLink& link_;
   const shared::Lane lane_;
@@ -98,7 +112,9 @@ class Borrower {
   std::uint64_t let_go_ = 0;
   std::vector<Kept> loans_;
   std::size_t kept_ = 0;
-  std::size_t unread_parts_ = 0;  // Among those.
+  // Among those.
+  std::size_t unread_parts_ = 0;
+  std::size_t relayed_ = 0;
   std::unordered_map<std::uint64_t, Known> known_;
   std::array<Known*, 64> recent_{};
 };

@@ -61,10 +61,7 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
 
   // Wakes the other side if it waits for one of these changes, which a sequentially consistent write or fence precedes.
   void ring(Locked /*lock*/, std::uint32_t changes) const {
-    shared::WakeWord& wake_word = view_.wake_word(other(side_));
-    const std::uint32_t how = shared::mark_woken(wake_word, changes);
-    if ((how & shared::kByFutex) != 0) shared::futex_wake_all(wake_word.word);
-    if ((how & shared::kBySocket) != 0 && socket_) ring_by_socket();
+    if ((peers_wake_word_.word.load() & changes) != 0) wake_peer(changes);
   }
 
   // The other side has left, or this one has. Nothing more is lent, and nobody is woken.
@@ -86,13 +83,14 @@ class ChannelLink : public std::enable_shared_from_this<ChannelLink> {
   }
 
  private:
-  void ring_by_socket() const;
+  [[gnu::noinline, gnu::cold]] void wake_peer(std::uint32_t changes) const;
 
   Session& session_;
   const std::uint64_t id_;
   const shared::Side side_;
   const MappedFile memory_;
   const shared::Link view_;
+  shared::WakeWord& peers_wake_word_ = view_.wake_word(other(side_));
   const bool streams_;
   const std::string group_;
   const MappedFile load_;

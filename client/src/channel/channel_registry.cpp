@@ -27,13 +27,21 @@ bool ChannelRegistry::end_taken(Lock& lock) const {
 
 bool ChannelRegistry::sweep(Locked lock) noexcept {
   if (links_.empty()) return false;
-  for (const auto& link : links_) {
-    if (!link->lender.idle(lock)) link->lender.sweep(lock);
-  }
+  for (const auto& link : links_) link->lender.sweep(lock);
+  if (any_detached_) remove_finished(lock);
+  return true;
+}
+
+void ChannelRegistry::remove_finished(Locked lock) noexcept {
   std::erase_if(links_, [&](const auto& link) {
     return link->detached(lock) && link->lender.idle(lock) && link->borrower.idle(lock);
   });
-  return true;
+  any_detached_ = std::ranges::any_of(links_, [&](const auto& link) { return link->detached(lock); });
+}
+
+void ChannelRegistry::sweep_for_relays(Locked lock) noexcept {
+  const auto has_relayed = [&](const auto& link) { return link->borrower.has_relayed(lock); };
+  if (any_detached_ || std::ranges::any_of(links_, has_relayed)) sweep(lock);
 }
 
 void ChannelRegistry::forget_segment(Locked lock, std::uint64_t segment) noexcept {
@@ -42,6 +50,7 @@ void ChannelRegistry::forget_segment(Locked lock, std::uint64_t segment) noexcep
 
 void ChannelRegistry::note_departed([[maybe_unused]] Locked lock, ChannelLink& link) {
   assert(link.detached(lock));
+  any_detached_ = true;
   departed_.push_back(link.weak_from_this());
 }
 

@@ -26,6 +26,8 @@ class ChannelRegistry {
   [[nodiscard]] const std::vector<std::shared_ptr<ChannelLink>>& links(Locked /*lock*/) const { return links_; }
   // Takes back the loans that have been returned. False if there is no link to look at.
   bool sweep(Locked lock) noexcept;
+  // The same, only if that may end a loan to this session. Looking at a loan slows its borrower.
+  [[gnu::noinline]] void sweep_for_relays(Locked lock) noexcept;
   void forget_segment(Locked lock, std::uint64_t segment) noexcept;
 
   // A link has departed when its end has let go of it. A message that the program keeps would keep that link, here and
@@ -42,9 +44,12 @@ class ChannelRegistry {
   void abandon_in_child(Locked lock) noexcept;
 
  private:
+  [[gnu::noinline]] void remove_finished(Locked lock) noexcept;
+
   std::vector<std::weak_ptr<End>> ends_;
   std::vector<std::shared_ptr<ChannelLink>> links_;
   std::vector<std::weak_ptr<ChannelLink>> departed_;
+  bool any_detached_ = false;  // Among the links.
   const void* newest_loan_ = this;
 };
 

@@ -174,23 +174,26 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
   return false;
 }
 
-[[gnu::noinline]] bool End::wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons,
-                                        const std::function<bool()>& attempt) {
-  Nanos deadline = timeout;
-  if (timeout != kNever && timeout != 0) {
-    // The call may have spent some of its time on the daemon.
-    const Nanos now = monotonic_now();
-    deadline = std::min(later_by(now, timeout), TimeLimit::begin_wait(now).deadline);
+Nanos End::deadline_of(Nanos timeout) {
+  if (timeout == kNever || timeout == 0) return timeout;
+  // The call may have spent some of its time on the daemon.
+  const Nanos now = monotonic_now();
+  return std::min(later_by(now, timeout), TimeLimit::begin_wait(now).deadline);
+}
+
+bool End::await_change(Lock& lock, Nanos deadline, std::uint32_t reasons) {
+  if (deadline != kNever && (deadline == 0 || monotonic_now() >= deadline)) return false;
+  if (const std::uint32_t of_all = waiters_->join(lock, reasons); of_all != 0) {
+    lead(lock, deadline, of_all);
+  } else {
+    waiters_->follow(lock, deadline);
   }
-  while (deadline == kNever || (deadline != 0 && monotonic_now() < deadline)) {
-    if (const std::uint32_t of_all = waiters_->join(lock, reasons); of_all != 0) {
-      lead(lock, deadline, of_all);
-    } else {
-      waiters_->follow(lock, deadline);
-    }
-    catch_up(lock);
-    if (attempt()) return true;
-  }
+  catch_up(lock);
+  return true;
+}
+
+// An event loop must hear of whatever comes after this attempt.
+bool End::try_last(Lock& lock, std::uint32_t reasons, const std::function<bool()>& attempt) {
   if (!sleeper().has_descriptor(lock)) return false;
   links_.arm_descriptor(lock, reasons);
   if (attempt()) return true;
@@ -200,7 +203,7 @@ bool End::open(Lock& lock, Taken& taken, Message& message) {
 
 void End::lead(Lock& lock, Nanos deadline, std::uint32_t reasons) {
   // A forwarder's sender may be waiting for what has come back to the forwarder.
-  if (join_.receiver) session_->channels().sweep(lock);
+  if (join_.receiver) session_->channels().sweep_for_relays(lock);
   const bool arrived = links_.watch(lock, sleeper(), reasons) || closed_;
   const bool changed = waiters_->lead(lock, deadline, arrived);
   if (changed && !arrived) return;

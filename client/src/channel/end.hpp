@@ -42,6 +42,10 @@ struct ChannelAccess {
                          Seconds timeout);
   // try_recv() for a further message of a batch.
   static Message add_to_batch(const Receiver& receiver, Nanos timeout = 0);
+  // The usual cases of send() and try_recv(), which never wait or ask the daemon. If they return false, they have sent
+  // or taken nothing.
+  static bool send_at_once(const Sender& sender, const Tensor& tensor);
+  static bool receive_at_once(const Receiver& receiver, Message& message);
   static Value& value_of(Message& message) { return message.value_; }
   static void mark_present(Message& message, std::uint64_t sequence) {
     message.sequence_ = sequence;
@@ -108,6 +112,10 @@ class End {
     require_open();
     return lock;
   }
+  // Whether catch_up() has nothing to do.
+  [[nodiscard]] bool is_current(Locked lock) const {
+    return !closed_ && !has_news(lock) && !session_->lost() && !session_->channels().has_departed(lock);
+  }
   void catch_up(Lock& lock) {
     if (closed_ || has_news(lock) || session_->lost()) refresh(lock);
     while (session_->channels().has_departed(lock)) {
@@ -121,7 +129,11 @@ class End {
   // Tries until the attempt succeeds or the time is up. `reasons` are shared::kForMessage and kForRoom.
   template <class Attempt>
   bool wait(Lock& lock, Nanos timeout, std::uint32_t reasons, Attempt attempt) {
-    return attempt() || wait_slowly(lock, timeout, reasons, std::ref(attempt));
+    for (std::optional<Nanos> deadline; !attempt();) {
+      if (!deadline) deadline = deadline_of(timeout);
+      if (!await_change(lock, *deadline, reasons)) return try_last(lock, reasons, std::ref(attempt));
+    }
+    return true;
   }
 
   // Makes the message, and lets go of the lock. If the link is damaged, it cuts that and returns false with the lock.
@@ -145,14 +157,17 @@ class End {
 
  private:
   [[gnu::noinline]] void refresh(Lock& lock);
-  bool wait_slowly(Lock& lock, Nanos timeout, std::uint32_t reasons, const std::function<bool()>& attempt);
+  [[gnu::noinline]] static Nanos deadline_of(Nanos timeout);
+  // Returns false if the time was up already. It may return early.
+  [[gnu::noinline, gnu::flatten]] bool await_change(Lock& lock, Nanos deadline, std::uint32_t reasons);
+  [[gnu::noinline]] bool try_last(Lock& lock, std::uint32_t reasons, const std::function<bool()>& attempt);
   void lead(Lock& lock, Nanos deadline, std::uint32_t reasons);
   bool leave(Lock& lock, const wire::Leave& request) noexcept;
 
   [[gnu::noinline]] void require_open() const;
   void require_descriptors() const;
   [[gnu::noinline]] void require_daemon() const;
-  [[noreturn]] void fail_left_behind() const;
+  [[noreturn, gnu::cold]] void fail_left_behind() const;
 
   const std::uint32_t fork_depth_ = fork_depth;
   std::uint64_t id_ = 0;

@@ -80,6 +80,7 @@ void EndLinks::close(Locked lock, Sleeper& sleeper, ChannelLink& link) const {
 void EndLinks::drop(Locked lock, Sleeper& sleeper, ChannelLink& link, bool damaged) {
   close(lock, sleeper, link);
   if (receiver_) missed_ += link.borrower.dropped();
+  sleeper.forget_links(lock);
   link.detach(lock, damaged);
   session_.channels().note_departed(lock, link);
   std::erase_if(links_, [&](const auto& any) { return any.get() == &link; });
@@ -87,11 +88,10 @@ void EndLinks::drop(Locked lock, Sleeper& sleeper, ChannelLink& link, bool damag
 
 // Each word is compared with what this end last saw in it, so nothing that came since its last attempt is missed.
 bool EndLinks::watch(Locked lock, Sleeper& sleeper, std::uint32_t reasons) const {
-  sleeper.begin(lock, reasons);
+  sleeper.begin(lock, reasons, links_);
   sleeper.watch(lock, news_, news_seen_);
   bool arrived = false;
   for (const auto& link : links_) {
-    sleeper.listen_to(lock, link);
     if ((reasons & shared::kForRoom) != 0 && !link->closed(lock)) link->lender.watch_for_room(lock, sleeper);
     if ((reasons & shared::kForMessage) != 0 && (receiver_ || !link->unanswered(lock).empty())) {
       const std::atomic<std::uint64_t>& word = link->borrower.next_word(lock);

@@ -11,24 +11,11 @@
 namespace tensord::detail {
 namespace {
 
-constexpr std::size_t kOffsetWord = 4;
-constexpr std::size_t kShapeWord = 5;
 constexpr std::size_t kImageWords = 7;
 static_assert(sizeof(ImageLayout) == 8 * kImageWords);
 
 std::size_t sizes_word(std::size_t parts) { return 2 + 2 * parts; }
 std::size_t words_for(std::uint64_t bytes) { return (bytes + 7) / 8; }
-
-// Cheaper than making the layout that it would have without them. A packed dtype has no strides.
-bool has_own_strides(const Layout& layout) {
-  const Dims shape = layout.shape();
-  const Dims strides = layout.strides();
-  std::int64_t expected = layout.item_size();
-  for (std::size_t axis = strides.size(); axis-- > 0; expected *= std::max<std::int64_t>(shape[axis], 1)) {
-    if (strides[axis] != expected) return true;
-  }
-  return false;
-}
 
 }  // namespace
 

@@ -27,6 +27,17 @@ namespace tensord::detail {
 
 class PoolStorage;
 
+// Cheaper than making the layout that it would have without them. A packed dtype has no strides.
+inline bool has_own_strides(const Layout& layout) {
+  const Dims shape = layout.shape();
+  const Dims strides = layout.strides();
+  std::int64_t expected = layout.item_size();
+  for (std::size_t axis = strides.size(); axis-- > 0; expected *= std::max<std::int64_t>(shape[axis], 1)) {
+    if (strides[axis] != expected) return true;
+  }
+  return false;
+}
+
 class Envelope {
  public:
   enum Flag : std::uint8_t {
@@ -48,6 +59,8 @@ class Envelope {
     end = 2,      // No more will.
     failure = 3,  // The receiver's reason is the text, or else the value's bytes.
   };
+  static constexpr std::size_t kOffsetWord = 4;
+  static constexpr std::size_t kShapeWord = 5;
   static constexpr std::size_t kMostText = 8 * (shared::kMessageWords - 3);
 
   struct Part {

@@ -12,7 +12,7 @@ namespace {
 
 // Whether no other process can write it, so that the daemon need not be asked.
 bool can_freeze_alone(const PoolStorage& storage) {
-  return storage.frozen() || (storage.writable() && !storage.may_be_held_elsewhere());
+  return storage.writable() ? !storage.may_be_held_elsewhere() : storage.frozen();
 }
 
 // Returns the parts that others can still write, in which case it has frozen nothing.
@@ -82,25 +82,32 @@ bool merge_small_parts(Session& session, Outgoing& bundle) {
 
 }  // namespace
 
+const Tensor* lone_tensor(const Value& value, const SendOptions& options) {
+  const Placement& placement = options.placement;
+  const bool is_all = !value.is_bundle() && options.meta.empty() && placement.pool.empty() && !placement.memory &&
+                      placement.device.empty();
+  return is_all ? &TensorAccess::tensor_of(value) : nullptr;
+}
+
+PoolStorage* lendable_storage(const Session& session, const TensorState& tensor) {
+  PoolStorage* storage = as_pool_storage(*tensor.storage);
+  return storage != nullptr && &storage->session() == &session && can_freeze_alone(*storage) ? storage : nullptr;
+}
+
 OutgoingMessage::OutgoingMessage(Session& session, const Tensor& tensor) {
   if (!take_as_it_is(session, tensor)) prepare(session, tensor, {});
 }
 
 OutgoingMessage::OutgoingMessage(Session& session, const Value& value, const SendOptions& options) {
-  const Placement& placement = options.placement;
-  const bool simple = !value.is_bundle() && options.meta.empty() && placement.pool.empty() && !placement.memory &&
-                      placement.device.empty();
-  if (!simple || !take_as_it_is(session, TensorAccess::tensor_of(value))) prepare(session, value, options);
+  const Tensor* tensor = lone_tensor(value, options);
+  if (tensor == nullptr || !take_as_it_is(session, *tensor)) prepare(session, value, options);
 }
 
-// The hot path, which needs no heap.
+// It needs no heap.
 bool OutgoingMessage::take_as_it_is(Session& session, const Tensor& tensor) {
   const TensorState& state = state_of(tensor);
-  PoolStorage* storage = as_pool_storage(*state.storage);
-  if (storage == nullptr || &storage->session() != &session || !can_freeze_alone(*storage) ||
-      !Envelope::is_plain(state)) {
-    return false;
-  }
+  PoolStorage* storage = lendable_storage(session, state);
+  if (storage == nullptr || !Envelope::is_plain(state)) return false;
   storage->wait_for_device();
   envelope.pack_plain(state);
   parts_ = {&state.storage, 1};

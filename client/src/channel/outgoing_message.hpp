@@ -29,6 +29,11 @@ class Lendable {
   std::uint64_t pools_ = 0;
 };
 
+// The tensor, if that is all there is to send. Otherwise null.
+const Tensor* lone_tensor(const Value& value, const SendOptions& options);
+// The tensor's storage, if that can be lent without a copy and without the daemon. Otherwise null.
+PoolStorage* lendable_storage(const Session& session, const TensorState& tensor);
+
 // A value made ready to be lent: in the session's pools, with no other writer and no device's work pending. The value
 // must outlive it.
 class OutgoingMessage : public Lendable {

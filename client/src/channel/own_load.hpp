@@ -20,7 +20,7 @@ class OwnLoad {
     publish(done_ + 1);
   }
   void come_back(Locked /*lock*/) {
-    if (plain_ != 0) publish(done_ + std::exchange(plain_, 0));
+    if (load_ != nullptr && plain_ != 0) publish(done_ + std::exchange(plain_, 0));
   }
   // For when nothing is queued. Reading the senders' count slows their next message, so it is seldom done unless the
   // links have changed.

@@ -135,7 +135,7 @@ bool Question::lend_last(ReceiverEnd& end, OutgoingMessage& message, Envelope::R
   const std::shared_ptr<ChannelLink> link = link_to_caller(lock);
   if (link) {
     require_readable(lock, *link, message);
-    if (!link->lender.has_room(lock, message))
+    if (!link->lender.has_room(lock, message.parts()))
       tensord::fail(Code::out_of_memory, "the caller has no room for the reply: it keeps as much as its quota allows");
   }
   // Its word may be another request's as soon as the reply is out.
@@ -154,7 +154,7 @@ bool Question::say_last(ReceiverEnd& end, Envelope::Reply kind, std::string_view
   Envelope envelope;
   envelope.pack_without_value(link->streams() ? text : "");
   envelope.address_reply(sequence_, link->streams() ? kind : Envelope::Reply::whole);
-  link->lender.publish(lock, envelope, 0);
+  link->lender.publish(lock, envelope);
   announce_reply(lock, *link);
   return is_wanted;
 }

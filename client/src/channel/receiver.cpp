@@ -33,16 +33,30 @@ void Receiver::close() noexcept {
   if (end_) end_->close();
 }
 
-Message Receiver::try_recv(Seconds timeout) const { return require_open(end_).receive(from_seconds(timeout.count())); }
+[[gnu::flatten]] bool detail::ChannelAccess::receive_at_once(const Receiver& receiver, Message& message) {
+  return require_open(receiver.end_).receive_at_once(message);
+}
 
-Message Receiver::recv(Seconds timeout) const {
-  Message message = require_open(end_).receive(timeout == kForever ? kNever : from_seconds(timeout.count()));
+Message Receiver::try_recv(Seconds timeout) const {
+  Message message;
+  const Nanos limit = from_seconds(timeout.count());
+  if (!detail::ChannelAccess::receive_at_once(*this, message)) end_->receive(message, limit);
+  return message;
+}
+
+[[gnu::flatten]] Message Receiver::recv(Seconds timeout) const {
+  Message message;
+  const Nanos limit = timeout == kForever ? kNever : from_seconds(timeout.count());
+  if (detail::ChannelAccess::receive_at_once(*this, message)) return message;
+  end_->receive(message, limit);
   if (!message) end_->fail_nothing_came();
   return message;
 }
 
 Message detail::ChannelAccess::add_to_batch(const Receiver& receiver, Nanos timeout) {
-  return require_open(receiver.end_).receive(timeout, true);
+  Message message;
+  require_open(receiver.end_).receive(message, timeout, true);
+  return message;
 }
 
 void detail::ChannelAccess::fill_batch(const Receiver& receiver, std::vector<Message>& batch, std::size_t max_size,

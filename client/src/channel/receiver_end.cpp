@@ -19,17 +19,37 @@ ReceiverEnd::ReceiverEnd(ClientState& client, std::string_view channel, const Re
       until_closed_(options.until_closed),
       load_(reinterpret_cast<shared::MemberLoad*>(load_memory_.data())) {}
 
-Message ReceiverEnd::receive(Nanos timeout, bool adds_to_batch) {
-  Message message;
+bool ReceiverEnd::receive_at_once(Message& message) {
+  const auto lock = session().guard();
+  if (!is_current(lock) || sleeper().has_descriptor(lock)) return false;
+  load_.come_back(lock);
+  return take_known(lock, message);
+}
+
+[[gnu::flatten]] void ReceiverEnd::receive(Message& message, Nanos timeout, bool adds_to_batch) {
   const Call call(*this, timeout, kGrace);
   Lock lock = enter();
   if (!adds_to_batch) load_.come_back(lock);
   Taken taken;
+  const auto take = [&] { return take_known(lock, message) || take_next(lock, taken); };
   while (true) {
-    const bool arrived = wait(lock, timeout, shared::kForMessage, [&] { return take_next(lock, taken); });
+    const bool arrived = wait(lock, timeout, shared::kForMessage, take);
     if (sleeper().has_descriptor(lock)) update_descriptor(lock);
-    if (!arrived || open_taken(lock, taken, message)) return message;
+    if (!arrived || message || open_taken(lock, taken, message)) return;
   }
+}
+
+bool ReceiverEnd::take_known(Locked lock, Message& message) {
+  if (links_(lock).empty() || !unopened_(lock).empty()) return false;
+  const std::size_t turn = turn_(lock) < links_(lock).size() ? turn_(lock) : 0;
+  ChannelLink& link = *links_(lock)[turn];
+  TensorState& tensor = TensorAccess::raw(TensorAccess::tensor_of(ChannelAccess::value_of(message)));
+  std::uint64_t sequence = 0;
+  if (link.closed(lock) || !link.borrower.take_known(lock, tensor, sequence)) return false;
+  turn_(lock) = turn + 1;
+  load_.count_taken(lock, false);
+  ChannelAccess::mark_present(message, sequence);
+  return true;
 }
 
 bool ReceiverEnd::take_next(Lock& lock, Taken& taken) {

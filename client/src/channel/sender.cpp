@@ -14,6 +14,11 @@ State& require_open(const std::shared_ptr<State>& state) {
 
 detail::Session& session_of(const std::shared_ptr<detail::SenderEnd>& end) { return require_open(end).session(); }
 
+[[gnu::noinline]] std::uint32_t send_tensor(detail::SenderEnd& end, const Tensor& tensor) {
+  detail::OutgoingMessage message(end.session(), tensor);
+  return end.send(message, kNever);
+}
+
 std::shared_ptr<detail::Request> ask(const std::shared_ptr<detail::SenderEnd>& end, const Value& value,
                                      const SendOptions& options, bool wants_parts) {
   const Nanos timeout = from_seconds(options.timeout.count());
@@ -58,13 +63,18 @@ void Sender::close() noexcept {
 }
 
 // The hot paths are flattened, and what they seldom need is kept out of line.
+[[gnu::flatten]] bool detail::ChannelAccess::send_at_once(const Sender& sender, const Tensor& tensor) {
+  return require_open(sender.end_).send_at_once(tensor);
+}
+
 [[gnu::flatten]] std::uint32_t Sender::send(const Tensor& tensor) const {
-  detail::OutgoingMessage message(session_of(end_), tensor);
-  return end_->send(message, kNever);
+  return detail::ChannelAccess::send_at_once(*this, tensor) ? 1 : send_tensor(*end_, tensor);
 }
 
 std::uint32_t Sender::send(const Value& value, const SendOptions& options) const {
   const Nanos timeout = from_seconds(options.timeout.count());
+  const Tensor* tensor = detail::lone_tensor(value, options);
+  if (tensor != nullptr && detail::ChannelAccess::send_at_once(*this, *tensor)) return 1;
   detail::OutgoingMessage message(session_of(end_), value, options);
   return end_->send(message, timeout);
 }

@@ -24,7 +24,32 @@ SenderEnd::SenderEnd(ClientState& client, std::string_view channel, const Sender
       min_receivers_(options.min_receivers),
       retries_(retries.count) {}
 
-std::uint32_t SenderEnd::send(OutgoingMessage& message, Nanos timeout, Answer* answer) {
+bool SenderEnd::send_at_once(const Tensor& tensor) {
+  Session& own = session();
+  const TensorState& state = state_of(tensor);
+  PoolStorage* storage = lendable_storage(own, state);
+  if (storage == nullptr || storage->may_have_device_work() || !DenseMessage::can_be(state)) return false;
+  const auto lock = own.guard();
+  ChannelLink* link = is_current(lock) ? only_link(lock) : nullptr;
+  if (link == nullptr || !link->lender.may_read(lock, *storage) || !link->lender.make_room(lock, {&state.storage, 1}))
+    return false;
+
+  own.holds().freeze_to_lend(lock, *storage);
+  link->lender.lend(lock, DenseMessage(state, sent_(lock)++));
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  link->ring(lock, shared::kForMessage);
+  link->lender.count_offer(lock, sent_(lock));
+  link->lender.sweep_after_lending(lock);
+  return true;
+}
+
+ChannelLink* SenderEnd::only_link(Locked lock) const {
+  if (links_(lock).size() != 1 || min_receivers_ > 1 || !queues_(lock).empty()) return nullptr;
+  ChannelLink& link = *links_(lock).front();
+  return !link.closed(lock) && link.group().empty() && link.unanswered(lock).empty() ? &link : nullptr;
+}
+
+[[gnu::flatten]] std::uint32_t SenderEnd::send(OutgoingMessage& message, Nanos timeout, Answer* answer) {
   const Call call(*this, timeout);
   Lock lock = enter();
   const bool asks = answer != nullptr;
@@ -74,7 +99,7 @@ bool SenderEnd::can_send(Locked lock, const OutgoingMessage& message, bool asks)
   for (const auto& link : links_(lock)) {
     if (!reaches(lock, *link, message)) continue;
     if (link->group().empty() && link->lender.may_block(lock, message) &&
-        ((asks && link->unanswered(lock).full()) || !link->lender.has_room(lock, message)))
+        ((asks && link->unanswered(lock).full()) || !link->lender.has_room(lock, message.parts())))
       return false;
     ++receivers;
   }
@@ -84,7 +109,7 @@ bool SenderEnd::can_send(Locked lock, const OutgoingMessage& message, bool asks)
 
 bool SenderEnd::offer(Locked lock, ChannelLink& link, const OutgoingMessage& message, const Answer* answer) {
   if (!link.group().empty() || !reaches(lock, link, message)) return false;
-  if ((answer != nullptr && link.unanswered(lock).full()) || !link.lender.make_room(lock, message)) {
+  if ((answer != nullptr && link.unanswered(lock).full()) || !link.lender.make_room(lock, message.parts())) {
     link.lender.count_drop(lock);
     return false;
   }

@@ -11,8 +11,10 @@ class SenderEnd final : public End, public std::enable_shared_from_this<SenderEn
   SenderEnd(ClientState& client, std::string_view channel, const SenderOptions& options, Retries retries);
   ~SenderEnd() { close(); }
 
+  // Sends a tensor as it is to the only receiver, if that needs no waiting. Otherwise it sends nothing.
+  bool send_at_once(const Tensor& tensor);
   // With an `answer` it is a request, which stays open until forget(), or until its last reply has been read.
-  std::uint32_t send(OutgoingMessage& message, Nanos timeout, Answer* answer = nullptr);
+  [[gnu::noinline]] std::uint32_t send(OutgoingMessage& message, Nanos timeout, Answer* answer = nullptr);
   // The next reply. Empty if the time is up, or if the answer has ended without another, which closes the request.
   Message await(Answer& answer, Nanos timeout);
   // False if await() would find nothing. It never waits for the daemon's news.
@@ -40,6 +42,8 @@ class SenderEnd final : public End, public std::enable_shared_from_this<SenderEn
   [[gnu::noinline]] void advance_queues(Locked lock);
   [[gnu::noinline]] void add_members(Locked lock);
   bool is_settled(Lock& lock, const Answer& answer);
+  // Null unless there is one receiver, and advance() has nothing to do.
+  [[nodiscard]] ChannelLink* only_link(Locked lock) const;
   bool can_send(Locked lock, const OutgoingMessage& message, bool asks);
   static bool offer(Locked lock, ChannelLink& link, const OutgoingMessage& message, const Answer* answer);
   [[gnu::noinline]] void note_dropped_requests(Locked lock, ChannelLink& link);

@@ -47,16 +47,23 @@ void Sleeper::remove(Locked lock, const ChannelLink& link) {
   sockets_.erase(link.socket(lock).number());
 }
 
-void Sleeper::begin(Locked lock, std::uint32_t reasons) {
+void Sleeper::forget_links(Locked /*lock*/) {
+  must_forget_links_ = is_waiting_;
+  if (!is_waiting_) links_.clear();
+}
+
+void Sleeper::begin(Locked lock, std::uint32_t reasons, const std::vector<std::shared_ptr<ChannelLink>>& links) {
   reasons_ = reasons;
   scheduler_ = usable_scheduler();
-  links_.clear();
+  if (links_ != links) links_ = links;
+  is_waiting_ = true;
   watched_.clear();
   watch(lock, interruptions_, interruptions_.load(std::memory_order_relaxed));
 }
 
-bool Sleeper::wait(Nanos deadline) {
-  if (poll(deadline)) return true;
+bool Sleeper::wait(Nanos deadline) { return poll(deadline) || sleep(deadline); }
+
+bool Sleeper::sleep(Nanos deadline) {
   if (spin_ == kNever && scheduler_ == nullptr) return false;
   const Nanos slice = scheduler_ == nullptr && is_interruptible() ? kSleepSlice : kLongestSleep;
   const Nanos duration = deadline == kNever ? slice : std::min(slice, time_until(deadline, monotonic_now()));
@@ -73,8 +80,11 @@ bool Sleeper::poll(Nanos deadline) {
   // A task must not keep its thread from the others for long.
   if (scheduler_ != nullptr) deadline = std::min(deadline, monotonic_now() + kMillisecond);
   if (spin_ != kNever) return spinner_.poll(changes_soon, deadline);
+  // The clock is first read after a look, and then seldom: what comes meanwhile must wait for it.
+  constexpr std::size_t kLooksBetweenClocks = 8;
+  if (changes_soon()) return true;
   for (const Nanos end = std::min(deadline, monotonic_now() + kSleepSlice); monotonic_now() < end;) {
-    if (changes_soon()) return true;
+    if (soon(changes_soon, kLooksBetweenClocks)) return true;
   }
   return false;
 }
@@ -110,7 +120,8 @@ bool Sleeper::drain(Locked /*lock*/, std::vector<int>& ready) {
 }
 
 void Sleeper::end(Locked lock) {
-  links_.clear();
+  is_waiting_ = false;
+  if (must_forget_links_) forget_links(lock);
   // What it takes from the sockets may be what the event loop waits for.
   if (!ready_.empty() && drain(lock, ready_) && has_descriptor(lock)) raise_descriptor(lock);
 }

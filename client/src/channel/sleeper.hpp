@@ -25,10 +25,11 @@ class Sleeper {
 
   void add(Locked lock, const ChannelLink& link);
   void remove(Locked lock, const ChannelLink& link);
+  // It keeps the links of one wait for the next, until it is told that one has gone.
+  void forget_links(Locked lock);
 
   // Before a wait: what it is for (shared::kForMessage, kForRoom), on which links, and which words tell of it.
-  void begin(Locked lock, std::uint32_t reasons);
-  void listen_to(Locked /*lock*/, const std::shared_ptr<ChannelLink>& link) { links_.push_back(link); }
+  void begin(Locked lock, std::uint32_t reasons, const std::vector<std::shared_ptr<ChannelLink>>& links);
   void watch(Locked /*lock*/, const std::atomic<std::uint64_t>& word, std::uint64_t seen) {
     watched_.push_back({&word, seen});
   }
@@ -41,7 +42,7 @@ class Sleeper {
   [[nodiscard]] bool was_taken_away() const { return daemon_socket_.was_taken_away() || epoll_.was_taken_away(); }
 
   // Ends the wait that another thread is in.
-  void interrupt(Locked lock);
+  [[gnu::noinline]] void interrupt(Locked lock);
 
   // For an event loop.
   int descriptor(Locked lock);
@@ -67,10 +68,11 @@ class Sleeper {
   [[nodiscard]] bool uses_futex() const { return links_.size() == 1 && scheduler_ == nullptr; }
   void add(const KeptFd& socket);
   bool poll(Nanos deadline);
+  [[gnu::noinline]] bool sleep(Nanos deadline);
   void sleep_on_futex(Nanos duration);
   void sleep_in_epoll(Nanos duration);
   void find_ready(int milliseconds, std::vector<int>& ready) const;
-  bool drain(Locked lock, std::vector<int>& ready);
+  [[gnu::noinline]] bool drain(Locked lock, std::vector<int>& ready);
 
   const Nanos spin_;
   Spinner spinner_;
@@ -88,6 +90,8 @@ class Sleeper {
   Scheduler* scheduler_ = nullptr;
   std::vector<std::shared_ptr<ChannelLink>> links_;
   std::vector<Watched> watched_;
+  bool is_waiting_ = false;
+  bool must_forget_links_ = false;
 };
 
 }  // namespace tensord::detail

@@ -18,13 +18,17 @@ bool has_no_reply(Locked lock, ChannelLink& link, const KeptMessage& request) {
 }  // namespace
 
 void WorkQueue::add_member(Locked lock, const std::shared_ptr<ChannelLink>& link) {
-  if (std::ranges::count(members_, link, &Member::link) != 0) return;
+  if (member_of(*link) != members_.end()) return;
   members_.push_back({link});
   publish_backlog(lock);
 }
 
+std::vector<WorkQueue::Member>::iterator WorkQueue::member_of(const ChannelLink& link) {
+  return std::ranges::find(members_, &link, [](const Member& any) { return any.link.get(); });
+}
+
 void WorkQueue::remove_member(Locked lock, const ChannelLink& link) {
-  const auto member = std::ranges::find(members_, &link, [](const Member& any) { return any.link.get(); });
+  const auto member = member_of(link);
   if (member == members_.end()) return;
   take_back(lock, *member);
   members_.erase(member);
@@ -59,7 +63,7 @@ void WorkQueue::take_back(Locked lock, Member& member) {
 }
 
 bool WorkQueue::retry(Locked /*lock*/, const ChannelLink& link, std::uint64_t sequence) {
-  const auto member = std::ranges::find(members_, &link, [](const Member& any) { return any.link.get(); });
+  const auto member = member_of(link);
   if (member == members_.end()) return false;
   const auto request =
       std::ranges::find(member->given, sequence, [](const KeptMessage& any) { return any.envelope.sequence(); });
@@ -155,7 +159,7 @@ WorkQueue::Member* WorkQueue::least_loaded(Locked lock, const Lendable& message,
   for (Member& member : members_) {
     ChannelLink& link = *member.link;
     if (!may_have(lock, link, message) || (asks && link.unanswered(lock).full()) ||
-        !link.lender.has_room(lock, message))
+        !link.lender.has_room(lock, message.parts()))
       continue;
     if (members_.size() == 1) return &member;
     const std::uint64_t queued = link.lender.position(lock) - link.lender.passed(lock);

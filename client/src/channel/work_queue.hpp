@@ -49,6 +49,7 @@ class WorkQueue {
     std::uint64_t last_turn = 0;
   };
 
+  [[nodiscard]] std::vector<Member>::iterator member_of(const ChannelLink& link);
   [[nodiscard]] bool any_may_have(Locked lock, const Lendable& message) const;
   [[nodiscard]] Member* least_loaded(Locked lock, const Lendable& message, bool asks);
   void lend(Locked lock, Member& member, const Lendable& message, bool wants_parts);

@@ -13,16 +13,22 @@ void count(Locked /*lock*/, std::atomic<std::uint64_t>& counter) {
 }  // namespace
 
 bool BufferCache::try_mark(Locked lock, const PoolStorage& storage) noexcept {
-  if (!storage.cacheable() || full(lock) || holds_.fork_in_flight() || !holds_.ledger().try_cache(storage.hold()))
-    return false;
+  assert(storage.cacheable());
+  if (full(lock) || holds_.fork_in_flight() || !holds_.ledger().try_cache(storage.hold())) return false;
   count(lock, holds_.ledger().header().counters[storage.pool()].returned);
   return true;
 }
 
 void BufferCache::put([[maybe_unused]] Locked lock, PoolStorage* storage) {
   assert(!full(lock) && storage->handles() == 0 && storage->loans(lock).out == 0);
-  classes_[class_of(storage->size())].push_back(storage);
+  if (newest_ != nullptr) file_newest();
+  newest_ = storage;
   ++count_;
+}
+
+void BufferCache::file_newest() {
+  if (newest_ != nullptr) classes_[class_of(newest_->size())].push_back(newest_);
+  newest_ = nullptr;
 }
 
 PoolStorage* BufferCache::reuse(Locked lock, std::uint32_t pool, std::uint64_t length) {
@@ -32,15 +38,26 @@ PoolStorage* BufferCache::reuse(Locked lock, std::uint32_t pool, std::uint64_t l
       storage->begin_use(lock, length);
       return storage;
     }
-    holds_.give_back(lock, storage->hold());
-    holds_.forget(lock, *storage);
-    delete storage;
+    discard_revoked(lock, storage);
   }
   return nullptr;
 }
 
+void BufferCache::discard_revoked(Locked lock, PoolStorage* storage) {
+  holds_.give_back(lock, storage->hold());
+  holds_.forget(lock, *storage);
+  delete storage;
+}
+
 PoolStorage* BufferCache::take(Locked /*lock*/, std::uint32_t pool, std::uint64_t length) {
   const std::uint64_t wanted = round_up(length + (length == 0 ? 1 : 0), kAlignment);
+  if (newest_ == nullptr || newest_->size() != wanted || newest_->pool() != pool) return search(pool, wanted);
+  --count_;
+  return std::exchange(newest_, nullptr);
+}
+
+PoolStorage* BufferCache::search(std::uint32_t pool, std::uint64_t wanted) {
+  file_newest();
   for (std::size_t size_class = class_of(wanted); size_class <= class_of(wanted + wanted / 4); ++size_class) {
     std::vector<PoolStorage*>& buffers = classes_[size_class];
     for (std::size_t age = 1; age <= std::min(buffers.size(), kMostTries); ++age) {
@@ -58,6 +75,7 @@ PoolStorage* BufferCache::take(Locked /*lock*/, std::uint32_t pool, std::uint64_
 template <class Predicate>
 Garbage BufferCache::remove_if(Locked lock, Predicate predicate) {
   Garbage removed;
+  file_newest();
   for (std::vector<PoolStorage*>& buffers : classes_) {
     std::erase_if(buffers, [&](PoolStorage* storage) { return predicate(*storage) && removed.emplace_back(storage); });
   }

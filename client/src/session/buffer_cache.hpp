@@ -24,8 +24,9 @@ class BufferCache {
   // Each entry keeps the session, and so the cache, alive.
   ~BufferCache() { assert(count_ == 0); }
 
+  [[nodiscard]] bool empty(Locked /*lock*/) const { return count_ == 0; }
   [[nodiscard]] bool full(Locked /*lock*/) const { return count_ == kMostBuffers; }
-  // Marks a hold as cached in the ledger, if its buffer may be reused. The storage is put in once its loans are back.
+  // Marks a cacheable storage's hold as cached in the ledger, if it may be. It is put in once its loans are back.
   [[nodiscard]] bool try_mark(Locked lock, const PoolStorage& storage) noexcept;
   void put(Locked lock, PoolStorage* storage);
   // Returns a storage with one handle, or null if none fits. The caller must own the session too.
@@ -48,12 +49,17 @@ class BufferCache {
     return 4 * shift + (size >> shift & 3);
   }
   PoolStorage* take(Locked lock, std::uint32_t pool, std::uint64_t length);
+  [[gnu::noinline]] PoolStorage* search(std::uint32_t pool, std::uint64_t wanted);
+  [[gnu::noinline]] void file_newest();
+  [[gnu::noinline, gnu::cold]] void discard_revoked(Locked lock, PoolStorage* storage);
   template <class Predicate>
   Garbage remove_if(Locked lock, Predicate predicate);
 
   HoldTable& holds_;
-  std::array<std::vector<PoolStorage*>, 4 * std::bit_width(kMaxBytes)> classes_;
   std::size_t count_ = 0;
+  // It is in no class yet, because a loop usually asks for just that size next.
+  PoolStorage* newest_ = nullptr;
+  std::array<std::vector<PoolStorage*>, 4 * std::bit_width(kMaxBytes)> classes_;
   SizeHistory large_misses_;
   std::uint64_t revocations_seen_ = 0;
 };

@@ -88,21 +88,27 @@ std::unique_ptr<PoolStorage> BufferLifecycle::release(Locked lock, PoolStorage* 
 void BufferLifecycle::end_loan(Locked lock, PoolStorage* storage) noexcept {
   PoolStorage::Loans& loans = storage->loans(lock);
   assert(loans.out > 0);
-  if (--loans.out == 0 && loans.unused) std::ignore = dispose(lock, storage);
+  if (--loans.out != 0 || !loans.unused) return;
+  loans.cached&& is_still_cached(lock, *storage) ? cache_.put(lock, storage) : dispose_after_loans(lock, storage);
+}
+
+void BufferLifecycle::dispose_after_loans(Locked lock, PoolStorage* storage) noexcept {
+  std::ignore = dispose(lock, storage);
 }
 
 // Its hold is cached or given up at once, so that the daemon can do without this process when the loans come back.
 void BufferLifecycle::set_aside(Locked lock, PoolStorage& storage) noexcept {
   PoolStorage::Loans& loans = storage.loans(lock);
   loans.cached = try_mark_cached(lock, storage);
-  if (!loans.cached) holds_.give_back_if_unused(lock, storage);
+  if (loans.cached) return;
+  holds_.give_back_if_unused(lock, storage);
   if (Borrower* borrower = loans.borrowed.borrower) borrower->relay(lock, storage);
 }
 
-// Takes a storage that has neither a handle nor a loan out, and returns it if nothing has a use for it.
+// Takes a storage that has neither a handle nor a loan out, and returns it if nothing has a use for it. A hold that was
+// cached while its loans were out cannot be marked again.
 std::unique_ptr<PoolStorage> BufferLifecycle::dispose(Locked lock, PoolStorage* storage) noexcept {
-  const auto still_cached = [&] { return !closed_ && !cache_.full(lock) && holds_.is_cached(storage->hold()); };
-  if (storage->loans(lock).cached ? still_cached() : try_mark_cached(lock, *storage)) {
+  if (try_mark_cached(lock, *storage)) {
     cache_.put(lock, storage);
     return nullptr;
   }

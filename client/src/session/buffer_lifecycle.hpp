@@ -36,6 +36,7 @@ class BufferLifecycle {
   // Empties the cache for good.
   [[nodiscard]] Garbage close(Locked lock) noexcept;
   [[nodiscard]] bool any_in_use(Locked /*lock*/) const { return in_use_ > 0; }
+  [[nodiscard]] bool has_ended(Locked /*lock*/) const { return ended_; }
   void require_not_ended(Locked lock) const;
 
   // The child of a fork gets neither the cache nor the buffers whose release was `pending`. One that the daemon does
@@ -46,11 +47,15 @@ class BufferLifecycle {
   PoolStorage* add_storage(Locked lock, std::shared_ptr<Session> owner, const wire::Grant& grant,
                            std::shared_ptr<const MappedSegment> segment);
   bool try_mark_cached(Locked lock, const PoolStorage& storage) noexcept {
-    return !closed_ && cache_.try_mark(lock, storage);
+    return storage.cacheable() && !closed_ && cache_.try_mark(lock, storage);
   }
   void set_aside(Locked lock, PoolStorage& storage) noexcept;
   [[nodiscard]] std::unique_ptr<PoolStorage> dispose(Locked lock, PoolStorage* storage) noexcept;
-  [[gnu::noinline]] void end_if_unused(Locked lock) noexcept;
+  [[nodiscard]] bool is_still_cached(Locked lock, const PoolStorage& storage) const noexcept {
+    return !closed_ && !cache_.full(lock) && holds_.is_cached(storage.hold());
+  }
+  [[gnu::noinline]] void dispose_after_loans(Locked lock, PoolStorage* storage) noexcept;
+  [[gnu::noinline, gnu::cold]] void end_if_unused(Locked lock) noexcept;
 
   const std::shared_ptr<Connection>& connection_;
   const PoolDirectory& pools_;

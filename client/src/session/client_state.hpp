@@ -30,8 +30,13 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
   }
   // The same with no system call, so that it may be one whose loss no call has shown yet.
   Session& session_for_cache() {
+    Session* current = live_session();
+    return current != nullptr ? *current : renew();
+  }
+  // The same, with null instead of connecting again.
+  [[nodiscard]] Session* live_session() const {
     Session* current = current_.load(std::memory_order_acquire);
-    return current != nullptr && !current->lost() ? *current : renew();
+    return current != nullptr && !current->lost() ? current : nullptr;
   }
   // That of the present session; empty once it is closed.
   [[nodiscard]] std::string socket() const {
@@ -53,5 +58,8 @@ class ClientState : public std::enable_shared_from_this<ClientState> {
   Guarded<std::vector<std::shared_ptr<Session>>, ForkExclusion> sessions_;
   Guarded<bool, ForkExclusion> closed_;
 };
+
+// Client::empty() into an empty handle, if the cache has a buffer. It never waits.
+bool allocate_at_once(const Client& client, Dims shape, DType dtype, Tensor& tensor);
 
 }  // namespace tensord::detail

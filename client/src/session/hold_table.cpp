@@ -5,10 +5,8 @@
 namespace tensord::detail {
 
 bool HoldTable::may_be_held_elsewhere(const PoolStorage& storage) const {
-  if (fork_in_flight() || connection_->in_doubt() || storage.child_needs() == PoolStorage::ChildNeeds::buffer)
-    return true;
-  const shared::HoldWord word = ledger().read(storage.hold());
-  return word.state != shared::HoldState::in_use || word.has(shared::kElsewhere);
+  return fork_in_flight() || connection_->in_doubt() || storage.child_needs() == PoolStorage::ChildNeeds::buffer ||
+         !ledger().is(storage.hold(), shared::HoldState::in_use, shared::kElsewhere);
 }
 
 void HoldTable::remember(Locked lock, PoolStorage& storage) {
@@ -43,15 +41,14 @@ void HoldTable::give_back(Locked /*lock*/, shared::HoldId hold) noexcept {
 }
 
 void HoldTable::give_back_if_unused(Locked lock, PoolStorage& storage) noexcept {
-  if (!storage.loans(lock).unused || !storage.has_hold()) return;
+  if (!storage.has_hold() || !storage.loans(lock).unused) return;
   give_back(lock, storage.hold());
   disown(lock, storage);
 }
 
 void HoldTable::freeze_to_lend(Locked lock, PoolStorage& storage) const noexcept {
   if (storage.writable()) storage.freeze_alone(lock);
-  if (storage.has_hold() && !ledger().read(storage.hold()).has(shared::kLent))
-    ledger().set_flags(storage.hold(), shared::kLent);
+  if (const shared::HoldId hold = storage.hold(); hold != 0) ledger().set_flags(hold, shared::kLent);
 }
 
 bool HoldTable::try_reclaim(Locked /*lock*/, const PoolStorage& storage) const {

@@ -19,9 +19,7 @@ class HoldTable {
       : connection_(connection), ledger_(std::move(ledger)) {}
 
   [[nodiscard]] shared::Ledger ledger() const { return shared::Ledger(ledger_.data()); }
-  [[nodiscard]] bool is_cached(shared::HoldId hold) const {
-    return ledger().read(hold).state == shared::HoldState::cached;
-  }
+  [[nodiscard]] bool is_cached(shared::HoldId hold) const { return ledger().is(hold, shared::HoldState::cached); }
   // False only if the daemon need not be asked.
   [[nodiscard]] bool may_be_held_elsewhere(const PoolStorage& storage) const;
 
@@ -30,7 +28,7 @@ class HoldTable {
   // Gives a borrowed storage a hold. With no storage, it gives the hold back.
   void adopt(Locked lock, PoolStorage* storage, shared::HoldId hold) noexcept;
   // The storage goes on without its hold, and the daemon is not told.
-  void disown(Locked lock, PoolStorage& storage) noexcept;
+  [[gnu::noinline]] void disown(Locked lock, PoolStorage& storage) noexcept;
   [[gnu::noinline]] void give_back(Locked lock, shared::HoldId hold) noexcept;
   void give_back_if_unused(Locked lock, PoolStorage& storage) noexcept;
 

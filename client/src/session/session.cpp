@@ -193,13 +193,13 @@ StorageRef Session::allocate(std::uint32_t pool, std::uint64_t length, Nanos tim
 }
 
 [[gnu::flatten]] PoolStorage* Session::reuse(std::uint32_t pool, std::uint64_t length) {
-  const Lock lock(mutex_);
-  PoolStorage* storage = buffers_.reuse(lock, pool, length);
+  const std::lock_guard lock(mutex_);
+  PoolStorage* storage = cache_.empty(lock) ? nullptr : buffers_.reuse(lock, pool, length);
   // A buffer that was lent reaches the cache only when someone sees that it is back.
   return storage == nullptr && channels_.sweep(lock) ? buffers_.reuse(lock, pool, length) : storage;
 }
 
-[[gnu::flatten]] void Session::release(PoolStorage* storage) noexcept {
+void Session::release(PoolStorage* storage) noexcept {
   // Declared first, because it may be the session's last owner.
   std::unique_ptr<PoolStorage> garbage;
   const std::lock_guard lock(mutex_);

@@ -28,6 +28,8 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   void close() noexcept;
 
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
+  // The same, for a scope that never lets go of it.
+  [[nodiscard]] std::lock_guard<SessionMutex> guard() { return std::lock_guard(mutex_); }
   [[nodiscard]] Connection& connection() const { return *connection_; }
   [[nodiscard]] HoldTable& holds() { return holds_; }
   [[nodiscard]] Mappings& mappings(Locked lock) { return mappings_(lock); }
@@ -68,13 +70,15 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   void map_devices(Response& response);
   // If it throws, it has released them all.
   std::vector<StorageRef> adopt(std::span<const wire::Grant> grants, Response& response);
+  // A storage with one handle from the cache, or null. It never waits.
+  PoolStorage* reuse(std::uint32_t pool, std::uint64_t length);
   // From the cache and with no system call, if it can.
   StorageRef allocate(std::uint32_t pool, std::uint64_t length, Nanos timeout, bool* zeroed = nullptr);
 
   // Takes the storage whose last handle has gone.
   void release(PoolStorage* storage) noexcept;
   // The same, once the fence is complete.
-  void release_after(PoolStorage* storage, std::unique_ptr<memory::Fence> fence) noexcept;
+  [[gnu::noinline]] void release_after(PoolStorage* storage, std::unique_ptr<memory::Fence> fence) noexcept;
   // Releases what devices have finished with. Returns whether nothing else waits for one.
   bool release_finished() noexcept;
 
@@ -85,8 +89,7 @@ class Session final : public std::enable_shared_from_this<Session>, private Fork
   void ask_for_welcome();
   void tidy();
   void await_fences() noexcept;
-  PoolStorage* reuse(std::uint32_t pool, std::uint64_t length);
-  [[gnu::noinline]] bool keep_for_child(Locked lock, PoolStorage& storage) noexcept;
+  [[gnu::noinline, gnu::cold]] bool keep_for_child(Locked lock, PoolStorage& storage) noexcept;
 
   void before_fork() noexcept override { handoff_.prepare(lock()); }
   void after_fork_in_parent() noexcept override { handoff_.finish_in_parent(); }

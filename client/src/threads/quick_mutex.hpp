@@ -19,7 +19,7 @@ class QuickMutex {
   void unlock() {
     const bool awaited = sleepers_.load(std::memory_order_relaxed) != 0;
     taken_.store(0, std::memory_order_release);
-    if (awaited) shared::futex_wake_one(taken_);
+    if (awaited) wake(taken_);
   }
 
   // In the child of a fork, which lacks the threads that were waiting.
@@ -28,8 +28,12 @@ class QuickMutex {
  private:
   bool try_lock() { return taken_.exchange(1, std::memory_order_acquire) == 0; }
 
+  [[gnu::noinline, gnu::cold]] static void wake(const std::atomic<std::uint32_t>& word) {
+    shared::futex_wake_one(word);
+  }
+
   // A holder that was already in unlock() wakes nobody, so each sleep is short.
-  [[gnu::noinline]] void wait() {
+  [[gnu::noinline, gnu::cold]] void wait() {
     const auto free_and_taken = [this] {
       relax_cpu();
       return taken_.load(std::memory_order_relaxed) == 0 && try_lock();
