@@ -40,7 +40,7 @@ bool Borrower::take_known(Locked lock, TensorState& tensor, std::uint64_t& seque
   const std::uint64_t facts = DenseMessage::facts_in(entry);
   const std::uint32_t loan = DenseMessage::loan_in(facts);
   if (loan >= loans_.size() || loans_[loan].position != 0) return false;
-  prefetch_loans(lock, loan);
+  prefetch_loans(loan);
   const auto [buffer, length] = DenseMessage::part_in(entry);
   if (!DenseMessage::describe(tensor, entry, facts) || tensor.layout.nbytes() > length) return false;
   Known* known = find_known(buffer);
@@ -84,7 +84,7 @@ Borrower::Arrival Borrower::take(Locked lock, Envelope& envelope) {
 Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
   if (envelope.has_loan()) {
     const std::uint32_t loan = envelope.loan();
-    prefetch_loans(lock, loan);
+    prefetch_loans(loan);
     if (loans_.size() <= loan) loans_.resize(loan + 1);
     // The daemon has ended the relay, and the lender has used the loan again.
     if (loans_[loan].relayed) give_back(lock, loan);
@@ -95,10 +95,14 @@ Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
   return Arrival::message;
 }
 
-void Borrower::prefetch_loans(Locked lock, std::uint32_t loan) const {
+void Borrower::prefetch_loans(std::uint32_t loan) const {
   prefetch_for_writing(&lane_.loans[loan]);
-  // A message often answers the last one, whose buffer the next allocation will then look for.
-  prefetch_for_writing(link_.session().channels().newest_loan(lock));
+  link_.session().channels().hints().expect_allocation();
+}
+
+void Borrower::prefetch_loans_of(const shared::Entry& entry) const {
+  const std::uint32_t loan = DenseMessage::loan_in(DenseMessage::facts_in(entry));
+  if (loan < lane_.loans.size()) prefetch_loans(loan);
 }
 
 void Borrower::keep(std::uint32_t loan) {

@@ -31,12 +31,12 @@ class Borrower {
   Borrower& operator=(const Borrower&) = delete;
   ~Borrower();
 
-  // The word that changes when the next message comes, and the position that it then has at least.
-  [[nodiscard]] const std::atomic<std::uint64_t>& next_word(Locked /*lock*/) const {
-    return lane_.entry(next_).position;
-  }
+  // Where the next message comes, and the position that the entry then has at least.
+  [[nodiscard]] const shared::Entry& next_entry(Locked /*lock*/) const { return lane_.entry(next_); }
   [[nodiscard]] std::uint64_t next_position(Locked /*lock*/) const { return next_; }
   [[nodiscard]] bool has_queued(Locked /*lock*/) const { return lane_.published(next_); }
+  // For a message that has just come, and is about to be taken. It needs no lock.
+  void prefetch_loans_of(const shared::Entry& entry) const;
   // Takes and opens the next message, if that is a DenseMessage in a buffer which has come before. Otherwise, and if
   // anything is wrong with it, this leaves it for take(), and the tensor without a storage.
   bool take_known(Locked lock, TensorState& tensor, std::uint64_t& sequence);
@@ -92,7 +92,7 @@ class Borrower {
   };
 
   Arrival accept(Locked lock, const Envelope& envelope);
-  void prefetch_loans(Locked lock, std::uint32_t loan) const;
+  void prefetch_loans(std::uint32_t loan) const;
   void keep(std::uint32_t loan);
   void pass(Locked lock);
   void borrow(Locked lock, PoolStorage& storage, std::uint32_t loan, std::uint64_t length);

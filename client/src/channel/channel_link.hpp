@@ -10,16 +10,6 @@
 
 namespace tensord::detail {
 
-// Starts fetching a line that another core has and this one is about to write. GCC's builtin only fetches it for
-// reading unless the whole program is built for newer processors.
-inline void prefetch_for_writing(const void* address) {
-#if defined(__x86_64__)
-  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
 inline MappedFile map_load(const Fd& file) {
   return {file.get(), 0, sizeof(shared::MemberLoad), MappedFile::Access::write};
 }

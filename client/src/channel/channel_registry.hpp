@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "channel/line_hints.hpp"
 #include "threads/session_lock.hpp"
 
 namespace tensord::detail {
@@ -37,9 +38,7 @@ class ChannelRegistry {
   // If it throws, the next call goes on where it stopped.
   [[gnu::noinline]] void free_departed(Lock& lock);
 
-  // The address is only to be prefetched, since its link may be gone.
-  [[nodiscard]] const void* newest_loan(Locked /*lock*/) const { return newest_loan_; }
-  void set_newest_loan(Locked /*lock*/, const void* loan) { newest_loan_ = loan; }
+  [[nodiscard]] LineHints& hints() { return hints_; }
 
   void abandon_in_child(Locked lock) noexcept;
 
@@ -50,7 +49,7 @@ class ChannelRegistry {
   std::vector<std::shared_ptr<ChannelLink>> links_;
   std::vector<std::weak_ptr<ChannelLink>> departed_;
   bool any_detached_ = false;  // Among the links.
-  const void* newest_loan_ = this;
+  LineHints hints_;
 };
 
 }  // namespace tensord::detail

@@ -94,10 +94,10 @@ bool EndLinks::watch(Locked lock, Sleeper& sleeper, std::uint32_t reasons) const
   for (const auto& link : links_) {
     if ((reasons & shared::kForRoom) != 0 && !link->closed(lock)) link->lender.watch_for_room(lock, sleeper);
     if ((reasons & shared::kForMessage) != 0 && (receiver_ || !link->unanswered(lock).empty())) {
-      const std::atomic<std::uint64_t>& word = link->borrower.next_word(lock);
-      const std::uint64_t position = word.load();
+      const shared::Entry& entry = link->borrower.next_entry(lock);
+      const std::uint64_t position = entry.position.load();
       arrived = arrived || position >= link->borrower.next_position(lock);
-      sleeper.watch(lock, word, position);
+      sleeper.watch_for_message(lock, link->borrower, entry, position);
     }
   }
   return arrived;

@@ -75,6 +75,15 @@ bool Sleeper::sleep(Nanos deadline) {
   return changed();
 }
 
+bool Sleeper::changed() const {
+  for (const Watched& watched : watched_) {
+    if (watched.word->load() == watched.seen) continue;
+    if (watched.borrower != nullptr) watched.borrower->prefetch_loans_of(*watched.entry);
+    return true;
+  }
+  return false;
+}
+
 bool Sleeper::poll(Nanos deadline) {
   const auto changes_soon = [this] { return soon([this] { return changed(); }, 1 + 256 / watched_.size()); };
   // A task must not keep its thread from the others for long.

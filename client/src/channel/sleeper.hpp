@@ -8,10 +8,12 @@
 #include "base/kept_fd.hpp"
 #include "base/scheduler.hpp"
 #include "base/spin.hpp"
+#include "shared/link.hpp"
 #include "threads/session_lock.hpp"
 
 namespace tensord::detail {
 
+class Borrower;
 class ChannelLink;
 
 // How one end waits for its links and for the daemon: by polling, on a futex, or in epoll. One thread at a time
@@ -32,6 +34,9 @@ class Sleeper {
   void begin(Locked lock, std::uint32_t reasons, const std::vector<std::shared_ptr<ChannelLink>>& links);
   void watch(Locked /*lock*/, const std::atomic<std::uint64_t>& word, std::uint64_t seen) {
     watched_.push_back({&word, seen});
+  }
+  void watch_for_message(Locked /*lock*/, const Borrower& borrower, const shared::Entry& entry, std::uint64_t seen) {
+    watched_.push_back({&entry.position, seen, &borrower, &entry});
   }
   // Returns whether something may have changed. It may also return early, and for a task throw.
   bool wait(Nanos deadline);
@@ -57,14 +62,12 @@ class Sleeper {
   struct Watched {
     const std::atomic<std::uint64_t>* word;
     std::uint64_t seen;
+    // Null unless it is the position of a message.
+    const Borrower* borrower = nullptr;
+    const shared::Entry* entry = nullptr;
   };
 
-  [[nodiscard]] bool changed() const {
-    for (const Watched& watched : watched_) {
-      if (watched.word->load() != watched.seen) return true;
-    }
-    return false;
-  }
+  [[nodiscard]] bool changed() const;
   [[nodiscard]] bool uses_futex() const { return links_.size() == 1 && scheduler_ == nullptr; }
   void add(const KeptFd& socket);
   bool poll(Nanos deadline);
