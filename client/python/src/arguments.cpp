@@ -14,7 +14,8 @@ namespace {
        quote(shown));
 }
 
-std::string text_of(nb::handle object, std::string_view what) {
+// Valid as long as the object.
+std::string_view text_of(nb::handle object, std::string_view what) {
   Py_ssize_t size = 0;
   const char* text = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
   if (text == nullptr)
@@ -33,7 +34,7 @@ std::int64_t integer_of(nb::handle object, const char* what) {
 
 }  // namespace
 
-std::string text_argument(nb::handle object, const char* what) { return text_of(object, what); }
+std::string text_argument(nb::handle object, const char* what) { return std::string(text_of(object, what)); }
 
 std::vector<std::int64_t> dims_argument(nb::handle object, const char* what) {
   if (PySequence_Check(object.ptr()) == 0 || PyUnicode_Check(object.ptr())) return {integer_of(object, what)};
@@ -59,8 +60,9 @@ Meta meta_argument(nb::handle object) {
   if (object.is_none()) return meta;
   if (!nb::hasattr(object, "items")) fail_type(object, "meta", "a mapping of strings to strings");
   for (const nb::handle item : object.attr("items")()) {
-    const std::string key = text_of(item[0], "a key of meta");
-    meta[key] = text_of(item[1], cat("the meta under ", quote(key)));
+    const std::string key(text_of(item[0], "a key of meta"));
+    const nb::object text = item[1];
+    meta[key] = text_of(text, cat("the meta under ", quote(key)));
   }
   return meta;
 }

@@ -33,6 +33,20 @@ struct Staged {
   SendOptions options;
 };
 
+// A Message object in the making. It is made before a wait, so that less is left to do when the message comes.
+class NewMessage {
+ public:
+  NewMessage();
+  // No other thread can reach it, so it needs no GIL.
+  [[nodiscard]] Message& message() const;
+  // None if it is still empty.
+  nb::object finish() &&;
+
+ private:
+  nb::object object_;
+  nb::object tensor_;
+};
+
 // None for an empty one.
 nb::object message_to_python(Message message);
 

@@ -51,15 +51,32 @@ bool fail_request(const PyMessage& self, nb::handle reason) {
 
 }  // namespace
 
+NewMessage::NewMessage() : object_(make_object<PyMessage>()), tensor_(make_object<PyTensor>()) {}
+
+Message& NewMessage::message() const { return nb::inst_ptr<PyMessage>(object_)->message; }
+
+nb::object NewMessage::finish() && {
+  PyMessage& self = *nb::inst_ptr<PyMessage>(object_);
+  if (!self.message) return nb::none();
+  Value& value = detail::ChannelAccess::value_of(self.message);
+  if (value.is_bundle()) {
+    self.value = to_python(value);
+    self.meta = value.meta();
+    value.close();
+    return std::move(object_);
+  }
+  PyTensor& tensor = *nb::inst_ptr<PyTensor>(tensor_);
+  tensor.tensor = std::move(detail::TensorAccess::tensor_of(value));
+  if (!value.meta().empty()) tensor.meta = self.meta = std::move(value).meta();
+  self.value = std::move(tensor_);
+  return std::move(object_);
+}
+
 nb::object message_to_python(Message message) {
   if (!message) return nb::none();
-  Value& value = detail::ChannelAccess::value_of(message);
-  nb::object object = value.is_bundle()
-                          ? to_python(value)
-                          : make_object<PyTensor>(std::move(detail::TensorAccess::tensor_of(value)), value.meta());
-  Meta meta = std::move(value).meta();
-  if (value.is_bundle()) value.close();  // NOLINT(bugprone-use-after-move): only its meta has gone.
-  return make_object<PyMessage>(std::move(object), std::move(meta), std::move(message));
+  NewMessage made;
+  made.message() = std::move(message);
+  return std::move(made).finish();
 }
 
 void bind_message(nb::module_& module) {

@@ -32,14 +32,23 @@ struct Batch {
   std::vector<Message> messages;
 };
 
-template <class Receive>
-nb::object receive(PyReceiver& self, const Receive& from_channel) {
-  return message_to_python(self.has_put_back() ? self.take_back() : without_gil(from_channel));
+// None if the time is up, unless a message `must_come`.
+nb::object receive(PyReceiver& self, Nanos timeout, bool must_come) {
+  if (self.has_put_back()) return message_to_python(self.take_back());
+  NewMessage made;
+  Message& message = made.message();
+  if (!detail::ChannelAccess::receive_at_once(self.end, message))
+    without_gil([&] { detail::ChannelAccess::receive(self.end, message, timeout, must_come); });
+  return std::move(made).finish();
+}
+
+Nanos nanos_argument(nb::handle timeout) {
+  return timeout.is_none() ? kNever : from_seconds(seconds_argument(timeout).count());
 }
 
 nb::object next(PyReceiver& self) {
   try {
-    return receive(self, [&] { return self.end.recv(); });
+    return receive(self, kNever, true);
   } catch (const Error& error) {
     if (error.code() == Code::closed) throw nb::stop_iteration();
     throw;
@@ -117,16 +126,11 @@ void bind_receiver(nb::module_& module) {
   bind_end<PyReceiver>(module, "Receiver",
                        "The receiving end of a channel, from Client.receiver(). `for` and `async for` end at Closed.")
       .def(
-          "recv",
-          [](PyReceiver& self, nb::handle timeout) {
-            return receive(self, [&, limit = seconds_argument(timeout)] { return self.end.recv(limit); });
-          },
+          "recv", [](PyReceiver& self, nb::handle timeout) { return receive(self, nanos_argument(timeout), true); },
           "timeout"_a = nb::none(), "The next message, in order for each sender. Raises Timeout or Closed.")
       .def(
           "try_recv",
-          [](PyReceiver& self, nb::handle timeout) {
-            return receive(self, [&, limit = seconds_argument(timeout)] { return self.end.try_recv(limit); });
-          },
+          [](PyReceiver& self, nb::handle timeout) { return receive(self, nanos_argument(timeout), false); },
           "timeout"_a.none() = 0, "Like `recv`, but returns None instead of raising Timeout.")
       .def(
           "recv_batch", recv_batch, "max_size"_a = 32, "max_wait"_a.none() = 0.005, "timeout"_a = nb::none(),

@@ -97,7 +97,7 @@ Borrower::Arrival Borrower::accept(Locked lock, const Envelope& envelope) {
 
 void Borrower::prefetch_loans(std::uint32_t loan) const {
   prefetch_for_writing(&lane_.loans[loan]);
-  link_.session().channels().hints().expect_allocation();
+  link_.session().channels().hints().after_arrival();
 }
 
 void Borrower::prefetch_loans_of(const shared::Entry& entry) const {

@@ -46,6 +46,8 @@ struct ChannelAccess {
   // or taken nothing.
   static bool send_at_once(const Sender& sender, const Tensor& tensor);
   static bool receive_at_once(const Receiver& receiver, Message& message);
+  // try_recv() into an empty message, or recv() if it `must_come`.
+  static void receive(const Receiver& receiver, Message& message, Nanos timeout, bool must_come);
   static Value& value_of(Message& message) { return message.value_; }
   static void mark_present(Message& message, std::uint64_t sequence) {
     message.sequence_ = sequence;

@@ -129,7 +129,7 @@ std::uint32_t Lender::record_loan(Locked lock, Parts parts, std::uint64_t sequen
     loan.name_buffer(part, storage.buffer());
   }
   loan.lend(position, parts.size());
-  link_.session().channels().hints().note_lending(&loan, &lane_.entry(position + 1));
+  link_.session().channels().hints().after_lending(&loan, &lane_.entry(position + 1));
   return record.index;
 }
 

@@ -19,18 +19,27 @@ inline void prefetch_for_writing(const void* address) {
 // only prefetched, and their link may be gone.
 class LineHints {
  public:
-  void note_lending(const void* loan, const void* next_entry) {
-    newest_loan_.store(loan, std::memory_order_relaxed);
-    next_entry_.store(next_entry, std::memory_order_relaxed);
+  void after_lending(const void* loan, const void* next_entry) {
+    newest_loan_.store(loan, kRelaxed);
+    next_entry_.store(next_entry, kRelaxed);
+    entry_of_answer_.store(this, kRelaxed);
   }
-  // When a message has come. It often answers the last one, whose buffer the next allocation will then look for.
-  void expect_allocation() const { prefetch_for_writing(newest_loan_.load(std::memory_order_relaxed)); }
-  // Only just before it, because a receiver that polls takes the line back.
-  void expect_sending() const { prefetch_for_writing(next_entry_.load(std::memory_order_relaxed)); }
+  // A message often answers the last one, whose buffer the next allocation will then look for.
+  void after_arrival() {
+    prefetch_for_writing(newest_loan_.load(kRelaxed));
+    entry_of_answer_.store(next_entry_.load(kRelaxed), kRelaxed);
+  }
+  // A receiver that polls takes an entry's line back, so that is fetched no sooner than these two do it.
+  void before_allocating() const { prefetch_for_writing(entry_of_answer_.load(kRelaxed)); }
+  void before_sending() const { prefetch_for_writing(next_entry_.load(kRelaxed)); }
 
  private:
+  static constexpr std::memory_order kRelaxed = std::memory_order_relaxed;
+
   std::atomic<const void*> newest_loan_ = this;
   std::atomic<const void*> next_entry_ = this;
+  // The next entry, if a message has come since the last was sent.
+  std::atomic<const void*> entry_of_answer_ = this;
 };
 
 }  // namespace tensord::detail

@@ -131,7 +131,7 @@ bool Question::is_cancelled(Locked lock, const ChannelLink* link) const {
 }
 
 bool Question::lend_last(ReceiverEnd& end, OutgoingMessage& message, Envelope::Reply kind) {
-  end.session().channels().hints().expect_sending();
+  end.session().channels().hints().before_sending();
   const Lock lock = end.closed_ ? end.session().lock() : end.enter();
   const std::shared_ptr<ChannelLink> link = link_to_caller(lock);
   if (link) {

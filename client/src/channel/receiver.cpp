@@ -4,6 +4,9 @@
 #include "session/client_state.hpp"
 
 namespace tensord {
+
+using detail::ChannelAccess;
+
 namespace {
 
 detail::ReceiverEnd& require_open(const std::shared_ptr<detail::ReceiverEnd>& end) {
@@ -37,19 +40,22 @@ void Receiver::close() noexcept {
   return require_open(receiver.end_).receive_at_once(message);
 }
 
+void detail::ChannelAccess::receive(const Receiver& receiver, Message& message, Nanos timeout, bool must_come) {
+  require_open(receiver.end_).receive(message, timeout);
+  if (must_come && !message) receiver.end_->fail_nothing_came();
+}
+
 Message Receiver::try_recv(Seconds timeout) const {
   Message message;
   const Nanos limit = from_seconds(timeout.count());
-  if (!detail::ChannelAccess::receive_at_once(*this, message)) end_->receive(message, limit);
+  if (!ChannelAccess::receive_at_once(*this, message)) ChannelAccess::receive(*this, message, limit, false);
   return message;
 }
 
 [[gnu::flatten]] Message Receiver::recv(Seconds timeout) const {
   Message message;
   const Nanos limit = timeout == kForever ? kNever : from_seconds(timeout.count());
-  if (detail::ChannelAccess::receive_at_once(*this, message)) return message;
-  end_->receive(message, limit);
-  if (!message) end_->fail_nothing_came();
+  if (!ChannelAccess::receive_at_once(*this, message)) ChannelAccess::receive(*this, message, limit, true);
   return message;
 }
 

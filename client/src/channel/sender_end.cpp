@@ -26,7 +26,7 @@ SenderEnd::SenderEnd(ClientState& client, std::string_view channel, const Sender
 
 bool SenderEnd::send_at_once(const Tensor& tensor) {
   Session& own = session();
-  own.channels().hints().expect_sending();
+  own.channels().hints().before_sending();
   const TensorState& state = state_of(tensor);
   PoolStorage* storage = lendable_storage(own, state);
   if (storage == nullptr || storage->may_have_device_work() || !DenseMessage::can_be(state)) return false;
@@ -51,7 +51,7 @@ ChannelLink* SenderEnd::only_link(Locked lock) const {
 }
 
 [[gnu::flatten]] std::uint32_t SenderEnd::send(OutgoingMessage& message, Nanos timeout, Answer* answer) {
-  session_->channels().hints().expect_sending();
+  session_->channels().hints().before_sending();
   const Call call(*this, timeout);
   Lock lock = enter();
   const bool asks = answer != nullptr;

@@ -193,6 +193,7 @@ StorageRef Session::allocate(std::uint32_t pool, std::uint64_t length, Nanos tim
 }
 
 [[gnu::flatten]] PoolStorage* Session::reuse(std::uint32_t pool, std::uint64_t length) {
+  channels_.hints().before_allocating();
   const std::lock_guard lock(mutex_);
   PoolStorage* storage = cache_.empty(lock) ? nullptr : buffers_.reuse(lock, pool, length);
   // A buffer that was lent reaches the cache only when someone sees that it is back.
