@@ -36,8 +36,9 @@ struct OwnThread {
 // Polls briefly before a sleep, for as long as that pays. Waking a sleeper costs more than most requests, but polling
 // is wasted when the peer is slow, so each failure doubles the waits that go straight to sleep.
 //
-// The kernel often wakes one side on the core of the other, and has no cause to part two that sleep in turns. So a
-// poll offers its core to others now and then. The peer can then answer, and both stay runnable until one is moved.
+// A poll also fails when the peer needs this very core. The kernel often wakes one side on the core of the other, and
+// has no cause to part two that sleep in turns. So after a failure, polls offer the core to others for as long as
+// someone takes it. The peer can then answer, and both stay runnable until one is moved.
 template <class Thread>
 class BasicSpinner {
  public:
@@ -56,19 +57,15 @@ class BasicSpinner {
     if (ready()) return true;
     Nanos now = Thread::now();
     const Nanos end = later_by(now, limit_);
-    for (Nanos next_offer = now + between_offers_; now < std::min(end, deadline); now = Thread::now()) {
-      const bool offers = now >= std::max(next_offer, no_offers_until_);
-      if (offers) {
-        if (!offer_core(now)) return ready();
-        next_offer = Thread::now() + between_offers_;
-      }
+    for (Nanos next_offer = now + kBetweenOffers; now < std::min(end, deadline); now = Thread::now()) {
+      if (offers_left_ > 0 && now >= next_offer) next_offer = offer_core(now) + kBetweenOffers;
       if (ready()) {
-        between_offers_ = offers ? kWhenSharing : kWhenAlone;
         penalty_ /= 2;
         return true;
       }
     }
     if (deadline < end) return false;
+    if (now >= no_offers_until_) offers_left_ = kOffersInVain;
     skips_left_ = penalty_;
     penalty_ = std::min(2 * penalty_ + 1, kMaxSkips);
     return false;
@@ -78,21 +75,27 @@ class BasicSpinner {
   static constexpr unsigned kMaxSkips = 255;
   static constexpr unsigned kWaitsInBurst = 16;
   static constexpr Nanos kPause = 10 * kMillisecond;
-  // The time between offers. What comes during one has probably come from this core.
-  static constexpr Nanos kWhenAlone = 10 * kMicrosecond;
-  static constexpr Nanos kWhenSharing = kMicrosecond;
-  // Whoever keeps the core for longer is no peer that answers, but has a whole time slice.
-  static constexpr Nanos kLongAbsence = kMillisecond;
-  // Such absences then take no more than one part in this many of the time.
+  static constexpr Nanos kBetweenOffers = kMicrosecond;
+  static constexpr unsigned kOffersInVain = 64;
+  // An offer that returns sooner has not been taken.
+  static constexpr Nanos kShortestAbsence = 1500;
+  // Whoever keeps the core for longer is no peer that answers, but has a whole time slice. A sleeper would have got it
+  // back sooner, so the offers then stop for many times as long.
+  static constexpr Nanos kLongestAbsence = kMillisecond;
   static constexpr Nanos kRestPerAbsence = 50;
 
-  // Returns false if the core was gone for long. A sleeper would have got it back sooner, so offers then stop a while.
-  bool offer_core(Nanos now) {
+  // Returns the time afterwards.
+  Nanos offer_core(Nanos before) {
     Thread::yield();
-    const Nanos absence = Thread::now() - now;
-    if (absence < kLongAbsence) return true;
-    no_offers_until_ = now + std::min(kRestPerAbsence * absence, kSecond);
-    return false;
+    const Nanos now = Thread::now();
+    const Nanos absence = now - before;
+    if (absence > kLongestAbsence) {
+      offers_left_ = 0;
+      no_offers_until_ = now + std::min(kRestPerAbsence * absence, kSecond);
+    } else {
+      offers_left_ = absence < kShortestAbsence ? offers_left_ - 1 : kOffersInVain;
+    }
+    return now;
   }
 
   // After a pause the two sides may have other cores. Waits that are always far apart keep their penalty.
@@ -108,7 +111,7 @@ class BasicSpinner {
   unsigned skips_left_ = 0;
   std::uint64_t waits_since_pause_ = 0;
   Nanos last_wait_ = 0;
-  Nanos between_offers_ = kWhenAlone;
+  unsigned offers_left_ = 0;
   Nanos no_offers_until_ = 0;
 };
 

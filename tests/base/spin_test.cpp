@@ -55,8 +55,8 @@ class Spinning : public testing::Test {
   Nanos answer_at = 0;
 };
 
-TEST_F(Spinning, QuickAnswersNeedNoSystemCall) {
-  EXPECT_EQ(wait(1000, 5 * kMicrosecond).succeeded, 1000);
+TEST_F(Spinning, MakesNoSystemCallWhileItPays) {
+  EXPECT_EQ(wait(1000, kLimit / 2).succeeded, 1000);
   EXPECT_EQ(ModelThread::yields, 0);
 }
 
@@ -78,25 +78,28 @@ TEST_F(Spinning, IsTakenUpAgainWithinABurst) {
 }
 
 // The two then stay runnable, which is what makes the kernel part them.
-TEST_F(Spinning, NeverSleepsForAPeerOnItsOwnCore) {
+TEST_F(Spinning, SleepsOnlyOnceForAPeerOnItsOwnCore) {
   ModelThread::others = [&] { answer_at = ModelThread::time += 2 * kMicrosecond; };
   const Outcome sharing = wait(1000, kNever);
-  EXPECT_EQ(sharing.succeeded, 1000);
+  EXPECT_EQ(sharing.succeeded, 999);
   EXPECT_LT(sharing.time, 1000 * 4 * kMicrosecond);
 
   ModelThread::others = [] {};
-  wait(10, 4500);
+  wait(100, 4500);
   ModelThread::yields = 0;
   EXPECT_EQ(wait(1000, 4500).succeeded, 1000);
   EXPECT_EQ(ModelThread::yields, 0);
 }
 
 TEST_F(Spinning, LosesLittleTimeToABusyNeighbour) {
-  constexpr Nanos kAnswer = 50 * kMicrosecond;
   ModelThread::others = [] { ModelThread::time += 4 * kMillisecond; };
-  const Outcome outcome = wait(40'000, kAnswer);
-  EXPECT_EQ(outcome.succeeded, 40'000);
-  EXPECT_LT(outcome.time, 40'000 * kAnswer * 103 / 100);
+  const Nanos start = ModelThread::time;
+  for (int round = 0; round < 10'000; ++round) {
+    wait(1, 2 * kLimit);
+    wait(4, kLimit / 2);
+  }
+  EXPECT_GT(ModelThread::yields, 0);
+  EXPECT_LT(ModelThread::time - start, 10'000 * 4 * kLimit * 103 / 100);
 }
 
 TEST_F(Spinning, ADeadlineEndsItWithoutCountingAgainstIt) {

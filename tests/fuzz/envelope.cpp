@@ -4,6 +4,7 @@
 #include "channel/envelope.hpp"
 
 #include "buffers/local_storage.hpp"
+#include "channel/dense_message.hpp"
 #include "fuzz/harness.hpp"
 #include "values/value_codec.hpp"
 #include "wire/codec.hpp"
@@ -16,6 +17,17 @@ using namespace detail;
 void insist_inside_buffer(const TensorState& tensor) {
   const ByteRange extent = tensor.layout.extent();
   INSIST(extent.empty() || extent.end <= tensor.storage->length());
+}
+
+// The shortest way must take nothing that the usual one would refuse, or read otherwise.
+void insist_dense_agrees(const shared::Entry& entry, const Envelope& envelope) {
+  TensorState dense;
+  if (!DenseMessage::describe(dense, entry, DenseMessage::facts_in(entry))) return;
+  INSIST(envelope.well_formed() && envelope.has_loan() && envelope.plain() && !envelope.has(Envelope::kRequest));
+  if (dense.layout.nbytes() > 65536) return;
+  TensorState usual{LocalStorage::on_heap(dense.layout.nbytes(), false)};
+  envelope.unpack_plain(usual);
+  INSIST(dense.layout == usual.layout && dense.base == usual.base && dense.is_view == usual.is_view && !usual.image);
 }
 
 std::string seed_of(const std::vector<std::uint64_t>& words, std::uint64_t flags, std::uint64_t high,
@@ -37,6 +49,7 @@ void try_input(std::string_view bytes) {
   for (std::size_t word = 0; word < words; ++word) entry.words[word] = input.number<std::uint64_t>();
   Envelope envelope;
   envelope.read_from(entry);
+  insist_dense_agrees(entry, envelope);
   // An indirect bundle's value comes from the daemon.
   if (!envelope.well_formed() || envelope.has(Envelope::kIndirect)) return;
   if (!envelope.has_loan()) {

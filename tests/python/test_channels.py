@@ -68,6 +68,19 @@ def test_latest_counts_drops_and_the_descriptor_tells_of_messages(client):
     assert (channel["name"], channel["senders"][0]["messages"], channel["receivers"][0]["dropped"]) == ("c", 5, 4)
 
 
+def test_arrays_of_a_tensor_refuse_writes_after_every_send(client):
+    rx, tx = client.receiver("c"), client.sender("c")
+    for count in range(4):
+        tensor = client.empty((), "int64")
+        array = tensor.numpy()
+        array[...] = count
+        assert tx.send(tensor) == 1
+        assert not array.flags.writeable
+        del tensor, array
+        with rx.recv() as message:
+            assert (number(message), message.sequence, message.meta, message.value.meta) == (count, count, {}, {})
+
+
 @pytest.mark.parametrize("wrong", [{"policy": "newest"}, {"depth": -1}, {"depth": "8"}, {"depth": 0}, {"spin": "x"}])
 def test_wrong_options_are_refused(client, wrong):
     with pytest.raises(tensord.InvalidArgument):
