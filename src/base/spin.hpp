@@ -57,7 +57,8 @@ class BasicSpinner {
     if (ready()) return true;
     Nanos now = Thread::now();
     const Nanos end = later_by(now, limit_);
-    for (Nanos next_offer = now + kBetweenOffers; now < std::min(end, deadline); now = Thread::now()) {
+    Nanos next_offer = offers_left_ == kOffersInVain ? now : now + kBetweenOffers;
+    for (; now < std::min(end, deadline); now = Thread::now()) {
       if (offers_left_ > 0 && now >= next_offer) next_offer = offer_core(now) + kBetweenOffers;
       if (ready()) {
         penalty_ /= 2;
@@ -79,21 +80,21 @@ class BasicSpinner {
   static constexpr unsigned kOffersInVain = 64;
   // An offer that returns sooner has not been taken.
   static constexpr Nanos kShortestAbsence = 1500;
-  // Whoever keeps the core for longer is no peer that answers, but has a whole time slice. A sleeper would have got it
-  // back sooner, so the offers then stop for many times as long.
+  // Whoever keeps the core for longer is no peer that answers, and a sleeper would have got it back sooner. So each
+  // such absence must be paid for by a rest from offers, though a few in a row are forgiven.
   static constexpr Nanos kLongestAbsence = kMillisecond;
-  static constexpr Nanos kRestPerAbsence = 50;
+  static constexpr Nanos kRestPerAbsence = 200 * kMillisecond;
+  static constexpr Nanos kRestForgiven = 3 * kRestPerAbsence;
 
   // Returns the time afterwards.
   Nanos offer_core(Nanos before) {
     Thread::yield();
     const Nanos now = Thread::now();
     const Nanos absence = now - before;
+    offers_left_ = absence < kShortestAbsence ? offers_left_ - 1 : kOffersInVain;
     if (absence > kLongestAbsence) {
-      offers_left_ = 0;
-      no_offers_until_ = now + std::min(kRestPerAbsence * absence, kSecond);
-    } else {
-      offers_left_ = absence < kShortestAbsence ? offers_left_ - 1 : kOffersInVain;
+      no_offers_until_ = std::max(no_offers_until_, now - std::min(now, kRestForgiven)) + kRestPerAbsence;
+      if (now < no_offers_until_) offers_left_ = 0;
     }
     return now;
   }

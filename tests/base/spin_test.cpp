@@ -91,6 +91,11 @@ TEST_F(Spinning, SleepsOnlyOnceForAPeerOnItsOwnCore) {
   EXPECT_EQ(ModelThread::yields, 0);
 }
 
+TEST_F(Spinning, ForgivesAPeerThatIsSlowOnce) {
+  ModelThread::others = [&] { answer_at = ModelThread::time += ModelThread::yields == 1 ? 5 * kMillisecond : 2000; };
+  EXPECT_EQ(wait(1000, kNever).succeeded, 999);
+}
+
 TEST_F(Spinning, LosesLittleTimeToABusyNeighbour) {
   ModelThread::others = [] { ModelThread::time += 4 * kMillisecond; };
   const Nanos start = ModelThread::time;

@@ -1,6 +1,7 @@
 """Allocation, views, copies and ownership."""
 
 import copy
+import inspect
 import json
 import pickle
 import random
@@ -13,6 +14,27 @@ from numpy.testing import assert_array_equal
 from support import PROGRAMS, Daemon, eventually, in_child, run_python, used_bytes
 
 import tensord
+
+
+def test_empty_is_the_same_method_with_a_warm_cache(client):
+    for shape, extents in ((6, (6,)), ((2, 3), (2, 3)), ([3, 2], (3, 2)), ((), ()), ((1,) * 9, (1,) * 9)):
+        for _ in range(2):
+            with client.empty(shape, "int16") as t:
+                assert (t.shape, t.dtype, t.writable, t.memory) == (extents, "int16", True, "shm")
+    for shape, dtype, complaint in (
+        (-1, "int16", "negative"),
+        (1 << 70, "int16", "overflow"),
+        ((2, "3"), "int16", "integers"),
+        (6, "int17", "unknown dtype"),
+        (6, "\ud800", "UTF-8"),
+    ):
+        with pytest.raises(tensord.InvalidArgument, match=complaint):
+            client.empty(shape, dtype)
+    assert client.empty(6, "int16", memory="mem").memory == "mem"
+    assert list(inspect.signature(client.empty).parameters)[:3] == ["shape", "dtype", "pool"]
+    client.close()
+    with pytest.raises(tensord.Closed):
+        client.empty(6, "int16")
 
 
 def test_a_tensor_describes_itself(client):

@@ -30,6 +30,7 @@ void bind_tensor(nb::module_& module);
 void bind_guard(nb::module_& module);
 void bind_values(nb::module_& module);
 void bind_client(nb::module_& module);
+void bind_quick_empty(nb::module_& module);
 void bind_reports(nb::class_<Client>& type);
 void bind_watches(nb::module_& module);
 void bind_arrays(nb::module_& module);

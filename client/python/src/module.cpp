@@ -46,6 +46,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_tensor(module);
   bind_values(module);
   bind_client(module);
+  bind_quick_empty(module);
   bind_watches(module);
   bind_message(module);
   bind_sender(module);

@@ -72,6 +72,7 @@ class Client:
     def __init__(self, native: _core.Client) -> None:
         self._native = native
 
+    @_core.quick_empty
     def empty(
         self,
         shape: int | Sequence[int],

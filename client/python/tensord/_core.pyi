@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tensord._image import Image
 
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Where = tuple[str | None, str | None, Any, Any, float | None]
 _Record = dict[str, Any]
 _Records = list[_Record]
@@ -555,6 +556,7 @@ class _Attempt(Generic[_Result]):
     def cancel(self) -> None: ...
 
 def connect(socket: bytes, timeout: float | None, spin: float | None) -> Client: ...
+def quick_empty(function: _Function, /) -> _Function: ...
 def watch(client: Client, prefix: str) -> Watch: ...
 def sender(
     client: Client, channel: str, min_receivers: int, max_held: int | None, spin: float | None, retries: int
