@@ -65,6 +65,20 @@ TEST_F(Spinning, GivesUpWhileItDoesNotPay) {
   EXPECT_LE(wait(10'000, kSecond).polled, 50);
 }
 
+TEST_F(Spinning, KeepsItsCoreForAPeerThatIsMerelySlow) {
+  wait(1000, kMillisecond);
+  EXPECT_EQ(ModelThread::yields, 0);
+}
+
+// As with several receivers of one sender, which then need no waking.
+TEST_F(Spinning, CountsOnlyItsOwnTimeWhenItSharesACoreWithOtherPolls) {
+  ModelThread::others = [] { ModelThread::time += 12 * kMicrosecond; };
+  EXPECT_EQ(wait(1000, 2 * kLimit).succeeded, 999);
+  const Outcome in_vain = wait(1, kNever);
+  EXPECT_EQ(in_vain.succeeded, 0);
+  EXPECT_LT(in_vain.time, 4 * kLimit);
+}
+
 TEST_F(Spinning, TriesAgainAtOnceInTheNextBurst) {
   wait(600, 2 * kLimit);
   ModelThread::time += 11 * kMillisecond;
