@@ -55,30 +55,51 @@ def _iceoryx2(folder: str, outward: str, inward: str) -> Side:
     return lambda: publisher.loan_slice_uninit(BYTES).assume_init().send(), receive
 
 
+class _Zenoh:
+    """One of two peers on a Unix socket, which look for no others."""
+
+    def __init__(self, folder: str, outward: str, inward: str) -> None:
+        import zenoh
+        from zenoh import shm
+
+        address = [f"unixsock-stream/{folder}/zenoh"]
+        listens = outward < inward
+        config = {
+            "mode": "peer",
+            "listen": {"endpoints": address if listens else []},
+            "connect": {"endpoints": [] if listens else address},
+            "scouting": {"multicast": {"enabled": False}, "gossip": {"enabled": False}},
+            "transport": {"unicast": {"lowlatency": True, "qos": {"enabled": False}}},
+        }
+        self._session = zenoh.open(zenoh.Config.from_json5(json.dumps(config)))
+        self._provider = shm.ShmProvider.default_backend(256 * BYTES)
+        self._policy = shm.BlockOn(shm.Defragment(shm.GarbageCollect()))
+        self._publisher = self._session.declare_publisher(outward, congestion_control=zenoh.CongestionControl.BLOCK)
+        self._subscriber = self._session.declare_subscriber(inward)
+        self._matched = False
+
+    def send(self) -> None:
+        if not self._matched:
+            self._await_subscriber()
+        self._publisher.put(self._provider.alloc(BYTES, self._policy))
+
+    def receive(self) -> object:
+        if (payload := self._subscriber.recv().payload.as_shm()) is None:
+            raise RuntimeError("zenoh has not used shared memory")
+        return payload
+
+    def _await_subscriber(self) -> None:
+        deadline = perf_counter() + PATIENCE_SECONDS
+        while not self._publisher.matching_status.matching:
+            if perf_counter() > deadline:
+                raise RuntimeError("zenoh's two peers have not met")
+            sleep(0.01)
+        self._matched = True
+
+
 def _zenoh(folder: str, outward: str, inward: str) -> Side:
-    import zenoh
-    from zenoh import shm
-
-    # Two peers on a Unix socket, which look for no others.
-    endpoints = {"listen": [], "connect": []} | {
-        "listen" if outward < inward else "connect": [f"unixsock-stream/{folder}/zenoh"]
-    }
-    settings = {role: {"endpoints": addresses} for role, addresses in endpoints.items()}
-    scouting = {"multicast": {"enabled": False}, "gossip": {"enabled": False}}
-    session = zenoh.open(zenoh.Config.from_json5(json.dumps({"mode": "peer", "scouting": scouting, **settings})))
-    provider = shm.ShmProvider.default_backend(256 * BYTES)
-    policy = shm.BlockOn(shm.Defragment(shm.GarbageCollect()))
-    publisher = session.declare_publisher(outward, express=True, congestion_control=zenoh.CongestionControl.BLOCK)
-    subscriber = session.declare_subscriber(inward)
-    matched = False
-
-    def send() -> None:
-        nonlocal matched
-        while not matched:
-            matched = session is not None and publisher.matching_status.matching
-        publisher.put(provider.alloc(BYTES, policy))
-
-    return send, lambda: subscriber.recv().payload.as_shm()
+    peer = _Zenoh(folder, outward, inward)
+    return peer.send, peer.receive
 
 
 def _torch(outward: Any, inward: Any) -> Side:
