@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
@@ -25,115 +26,155 @@ struct Arrangement {
   bool polling;
 };
 
-auto in_passes_of(State& state) {
-  return [&state](const auto& round_trip) {
-    for ([[maybe_unused]] auto pass : state) round_trip();
-  };
-}
+// A count that two processes pass back and forth, and nothing else. Make it before they fork.
+class PingPong {
+ public:
+  explicit PingPong(bool polling) : polling_(polling) {}
+  PingPong(const PingPong&) = delete;
+  PingPong& operator=(const PingPong&) = delete;
+  ~PingPong() { ::munmap(words_, 2 * sizeof(Word)); }
 
-// Half of the mean of a tenth of a second's round trips.
-auto one_way_into(double& seconds) {
-  return [&seconds](const auto& round_trip) {
-    constexpr int kTripsBetweenClocks = 100;
-    const Nanos start = monotonic_now();
-    double trips = 0;
-    for (; monotonic_now() < start + 100 * kMillisecond; trips += kTripsBetweenClocks) {
-      for (int trip = 0; trip < kTripsBetweenClocks; ++trip) round_trip();
-    }
-    seconds = to_seconds(monotonic_now() - start) / trips / 2;
-  };
-}
+  void ask() {
+    send(words_[0], ++count_);
+    receive(words_[1], count_);
+  }
+  void echo() {
+    receive(words_[0], ++count_);
+    send(words_[1], count_);
+  }
 
-template <class Repeat>
-void bare_round_trips(Arrangement arrangement, const Repeat& repeat) {
+ private:
   struct alignas(128) Word {
     std::atomic<std::uint32_t> count;
   };
-  void* page = ::mmap(nullptr, 2 * sizeof(Word), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  auto* words = static_cast<Word*>(page);
-  const auto send = [&](Word& word, std::uint32_t count) {
+
+  void send(Word& word, std::uint32_t count) const {
     word.count.store(count, std::memory_order_release);
-    if (!arrangement.polling) shared::futex_wake_all(word.count);
-  };
-  const auto receive = [&](Word& word, std::uint32_t count) {
-    while (word.count.load(std::memory_order_acquire) != count) {
-      if (!arrangement.polling) ::syscall(SYS_futex, &word.count, FUTEX_WAIT, count - 1, nullptr);
-    }
-  };
-  {
-    const test::Process echo([&](const test::Line&) {
-      const Pin pin(arrangement.echo_core);
-      for (std::uint32_t count = 1; true; ++count) {
-        receive(words[0], count);
-        send(words[1], count);
-      }
-    });
-    const Pin pin(0);
-    std::uint32_t count = 0;
-    const auto round_trip = [&] {
-      send(words[0], ++count);
-      receive(words[1], count);
-    };
-    for (int warming = 0; warming < 1000; ++warming) round_trip();
-    repeat(round_trip);
+    if (!polling_) shared::futex_wake_all(word.count);
   }
-  ::munmap(page, 2 * sizeof(Word));
+  void receive(Word& word, std::uint32_t count) const {
+    while (word.count.load(std::memory_order_acquire) != count) {
+      if (!polling_) ::syscall(SYS_futex, &word.count, FUTEX_WAIT, count - 1, nullptr);
+    }
+  }
+
+  const bool polling_;
+  Word* const words_ =
+      static_cast<Word*>(::mmap(nullptr, 2 * sizeof(Word), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  std::uint32_t count_ = 0;
+};
+
+struct Trip {
+  std::int64_t bytes;
+  // As in iceoryx2's benchmark, each side allocates its next message before it waits. It still lets go of what it has
+  // received before it sends.
+  bool allocates_ahead = false;
+};
+
+// One side of round trips over two channels.
+class Player {
+ public:
+  Player(const test::Daemon& daemon, bool asks, bool polling, Trip trip)
+      : trip_(trip),
+        client_(daemon.connect()),
+        rx_(client_.receiver(asks ? "pong" : "ping", {.spin = polling ? kForever : Seconds(0)})),
+        tx_(client_.sender(asks ? "ping" : "pong", {.min_receivers = 1})) {}
+
+  void ask() {
+    if (next_) {
+      tx_.send(next_);
+      next_.close();
+    } else {
+      tx_.send(allocate());
+    }
+    if (trip_.allocates_ahead) next_ = allocate();
+    rx_.recv();
+  }
+  void echo() {
+    const Tensor ahead = trip_.allocates_ahead ? allocate() : Tensor();
+    rx_.recv();
+    trip_.allocates_ahead ? tx_.send(ahead) : tx_.send(allocate());
+  }
+
+ private:
+  [[nodiscard]] Tensor allocate() const { return client_.empty({trip_.bytes}, DType::uint8); }
+
+  const Trip trip_;
+  const Client client_;
+  const Receiver rx_;
+  const Sender tx_;
+  Tensor next_;
+};
+
+void bare_round_trips(State& state, Arrangement arrangement) {
+  PingPong bare(arrangement.polling);
+  const test::Process echo([&](const test::Line&) {
+    for (const Pin pin(arrangement.echo_core); true;) bare.echo();
+  });
+  const Pin pin(0);
+  for (int warming = 0; warming < 1000; ++warming) bare.ask();
+  for ([[maybe_unused]] auto pass : state) bare.ask();
 }
 
 void round_trips(State& state, Arrangement arrangement, std::int64_t bytes) {
   const test::Daemon daemon(kConfig);
-  const Seconds spin = arrangement.polling ? kForever : Seconds(0);
   const test::Process echo([&](const test::Line&) {
     const Pin pin(arrangement.echo_core);
-    const Client client = daemon.connect();
-    const Receiver rx = client.receiver("ping", {.spin = spin});
-    const Sender tx = client.sender("pong", {.min_receivers = 1});
-    while (true) {
-      rx.recv();
-      tx.send(client.empty({bytes}, DType::uint8));
+    for (Player player(daemon, false, arrangement.polling, {bytes}); true;) player.echo();
+  });
+  const Pin pin(0);
+  Player player(daemon, true, arrangement.polling, {bytes});
+  for (int warming = 0; warming < 1000; ++warming) player.ask();
+  for ([[maybe_unused]] auto pass : state) player.ask();
+}
+
+// Seconds for one round trip.
+struct BesideFloor {
+  double ours;
+  double floor;
+};
+
+// A virtual machine's host moves its cores closer together and further apart, which changes the floor several times
+// over. So the same two processes time both in short turns, and the turn with the median ratio counts.
+BesideFloor polled_beside_floor(Trip trip) {
+  constexpr int kTrips = 200;
+  const auto repeat = [](const auto& once) {
+    once();  // The other side is then ready.
+    return seconds_for([&] {
+             for (int done = 0; done < kTrips; ++done) once();
+           }) /
+           kTrips;
+  };
+  const test::Daemon daemon(kConfig);
+  PingPong bare(true);
+  const test::Process echo([&](const test::Line&) {
+    const Pin pin(1);
+    for (Player player(daemon, false, true, trip); true;) {
+      repeat([&] { player.echo(); });
+      repeat([&] { bare.echo(); });
     }
   });
   const Pin pin(0);
-  const Client client = daemon.connect();
-  const Receiver rx = client.receiver("pong", {.spin = spin});
-  const Sender tx = client.sender("ping", {.min_receivers = 1});
-  const auto round_trip = [&] {
-    tx.send(client.empty({bytes}, DType::uint8));
-    rx.recv();
-  };
-  for (int warming = 0; warming < 1000; ++warming) round_trip();
-  for ([[maybe_unused]] auto pass : state) round_trip();
+  Player player(daemon, true, true, trip);
+  std::vector<BesideFloor> turns;
+  for (const Nanos end = monotonic_now() + 150 * kMillisecond; turns.size() < 3 || monotonic_now() < end;)
+    turns.push_back({repeat([&] { player.ask(); }), repeat([&] { bare.ask(); })});
+  std::ranges::sort(turns, {}, [](BesideFloor turn) { return turn.ours / turn.floor; });
+  return turns[turns.size() / 2];
 }
 
-double bare_one_way() {
-  double seconds = 0;
-  bare_round_trips({1, true}, one_way_into(seconds));
-  return seconds;
-}
-
-// As in iceoryx2's benchmark: each side allocates its next message before it waits, and drops what it has received
-// before it sends.
-double one_way() {
-  const test::Daemon daemon(kConfig);
-  const auto join = [&](const char* outward, const char* inward) {
-    const Client client = daemon.connect();
-    const Receiver rx = client.receiver(inward, {.spin = kForever});
-    return [client, rx, tx = client.sender(outward, {.min_receivers = 1})](bool waits) {
-      const Tensor next = client.empty({8192}, DType::uint8);
-      if (waits) rx.recv();
-      tx.send(next);
-    };
+// The nth repetitions of its two quantities come from one run. `share` is the part of a round trip that counts.
+void add_polled_row(const std::string& label, const std::string& floor_name, Trip trip, double share, double bound) {
+  const auto runs = std::make_shared<std::vector<BesideFloor>>();
+  const auto add = [&](const std::string& name, double BesideFloor::*quantity) {
+    count(name, [=, next = std::make_shared<std::size_t>()] {
+      if (*next == runs->size()) runs->push_back(polled_beside_floor(trip));
+      return runs->at((*next)++).*quantity * share;
+    });
+    return name;
   };
-  const test::Process echo([&](const test::Line&) {
-    const Pin pin(1);
-    for (const auto turn = join("pong", "ping"); true;) turn(true);
-  });
-  const Pin pin(0);
-  const auto turn = join("ping", "pong");
-  for (int warming = 0; warming < 1000; ++warming) turn(warming > 0);
-  double seconds = 0;
-  one_way_into(seconds)([&] { turn(true); });
-  return seconds;
+  target(label, add(cat(label, "/in turns with the floor"), &BesideFloor::ours), Goal::times_at_most, bound,
+         add(cat(label, "/", floor_name), &BesideFloor::floor));
 }
 
 void requests(State& state, Arrangement arrangement, const Group& group) {
@@ -218,30 +259,24 @@ void send_frames(State& state, std::uint32_t receivers) {
 
 void add_channels() {
   constexpr Arrangement kPolling{1, true};
-  const std::string spinning = "channel, polling/spinning ping-pong";
-  measure(spinning, [=](State& state) { bare_round_trips(kPolling, in_passes_of(state)); });
   for (const std::int64_t bytes : {64, 256 << 20}) {
     const std::string size = format_bytes(bytes);
+    const std::string label = cat("channel round trip of ", size, ", polling");
+    add_polled_row(label, "spinning ping-pong", {bytes}, 1, 2.5);
+    if (!std::filesystem::exists(ICEORYX_ROUDI)) continue;
     const std::string ours = cat("channel, polling, ", size, "/round trip");
     const std::string theirs = cat("channel, polling, ", size, "/iceoryx");
     measure(ours, [=](State& state) { round_trips(state, kPolling, bytes); });
-    target(cat("channel round trip of ", size, ", polling"), ours, Goal::times_at_most, 2.5, spinning);
-    if (!std::filesystem::exists(ICEORYX_ROUDI)) continue;
     count(theirs, [=] { return iceoryx_round_trip(bytes); });
-    target(cat("channel round trip of ", size, ", polling"), ours, Goal::speed_at_least, 6, theirs);
+    target(label, ours, Goal::speed_at_least, 6, theirs);
   }
-
-  const std::string half_spinning = "channel, polling, one way/half a spinning ping-pong";
-  const std::string allocated_ahead = "channel, polling, one way/allocating while waiting";
-  count(half_spinning, bare_one_way);
-  count(allocated_ahead, one_way);
-  target("channel, one way, allocating while waiting", allocated_ahead, Goal::times_at_most, 1.5, half_spinning);
+  add_polled_row("channel, one way, allocating while waiting", "half a spinning ping-pong", {8192, true}, 0.5, 1.5);
 
   for (const int core : {0, 1}) {
     const std::string name = core == 0 ? "sleeping, one core" : "sleeping, two cores";
     const std::string floor = cat("channel, ", name, "/futex ping-pong");
     const std::string ours = cat("channel, ", name, "/round trip");
-    measure(floor, [=](State& state) { bare_round_trips({core, false}, in_passes_of(state)); });
+    measure(floor, [=](State& state) { bare_round_trips(state, {core, false}); });
     measure(ours, [=](State& state) { round_trips(state, {core, false}, 64); });
     target(cat("channel round trip, ", name), ours, Goal::times_at_most, 1.2, floor);
   }
