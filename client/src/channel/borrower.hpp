@@ -77,6 +77,7 @@ class Borrower {
   void abandon_in_child(Locked lock) noexcept;
 
  private:
+  // With a size that is a power of two, checking an index needs no division.
   struct alignas(64) Kept {
     std::uint64_t position = 0;  // 0 while the loan is not here.
     bool relayed = false;

@@ -207,6 +207,8 @@ void End::lead(Lock& lock, Nanos deadline, std::uint32_t reasons) {
   const bool arrived = links_.watch(lock, sleeper(), reasons) || closed_;
   const bool changed = waiters_->lead(lock, deadline, arrived);
   if (changed && !arrived) return;
+  // An idle receiver must not keep the buffers of its last answers mapped.
+  if (!changed && join_.receiver) session_->channels().sweep(lock);
   const Unlocked unlocked(lock);
   check_interrupt();
   if (!changed) require_daemon();
