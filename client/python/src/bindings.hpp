@@ -30,6 +30,7 @@ void bind_tensor(nb::module_& module);
 void bind_guard(nb::module_& module);
 void bind_values(nb::module_& module);
 void bind_client(nb::module_& module);
+void bind_quick_empty(nb::module_& module);
 void bind_reports(nb::class_<Client>& type);
 void bind_watches(nb::module_& module);
 void bind_arrays(nb::module_& module);
@@ -86,6 +87,8 @@ int export_buffer(const Tensor& tensor, Py_buffer* view, int flags) noexcept;
 Tensor exporter_of(nb::handle object);
 // Makes the NumPy arrays of these tensors' buffers as writable as the buffers now are.
 void update_arrays(const Value& value);
+// False if that has nothing to do, whatever the value.
+bool has_arrays();
 
 // capsules.cpp
 nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags);

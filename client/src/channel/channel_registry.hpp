@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "channel/line_hints.hpp"
 #include "threads/session_lock.hpp"
 
 namespace tensord::detail {
@@ -26,6 +27,8 @@ class ChannelRegistry {
   [[nodiscard]] const std::vector<std::shared_ptr<ChannelLink>>& links(Locked /*lock*/) const { return links_; }
   // Takes back the loans that have been returned. False if there is no link to look at.
   bool sweep(Locked lock) noexcept;
+  // The same, only if that may end a loan to this session. Looking at a loan slows its borrower.
+  [[gnu::noinline]] void sweep_for_relays(Locked lock) noexcept;
   void forget_segment(Locked lock, std::uint64_t segment) noexcept;
 
   // A link has departed when its end has let go of it. A message that the program keeps would keep that link, here and
@@ -35,17 +38,18 @@ class ChannelRegistry {
   // If it throws, the next call goes on where it stopped.
   [[gnu::noinline]] void free_departed(Lock& lock);
 
-  // The address is only to be prefetched, since its link may be gone.
-  [[nodiscard]] const void* newest_loan(Locked /*lock*/) const { return newest_loan_; }
-  void set_newest_loan(Locked /*lock*/, const void* loan) { newest_loan_ = loan; }
+  [[nodiscard]] LineHints& hints() { return hints_; }
 
   void abandon_in_child(Locked lock) noexcept;
 
  private:
+  [[gnu::noinline]] void remove_finished(Locked lock) noexcept;
+
   std::vector<std::weak_ptr<End>> ends_;
   std::vector<std::shared_ptr<ChannelLink>> links_;
   std::vector<std::weak_ptr<ChannelLink>> departed_;
-  const void* newest_loan_ = this;
+  bool any_detached_ = false;  // Among the links.
+  LineHints hints_;
 };
 
 }  // namespace tensord::detail

@@ -4,6 +4,9 @@
 #include "session/client_state.hpp"
 
 namespace tensord {
+
+using detail::ChannelAccess;
+
 namespace {
 
 detail::ReceiverEnd& require_open(const std::shared_ptr<detail::ReceiverEnd>& end) {
@@ -33,16 +36,33 @@ void Receiver::close() noexcept {
   if (end_) end_->close();
 }
 
-Message Receiver::try_recv(Seconds timeout) const { return require_open(end_).receive(from_seconds(timeout.count())); }
+[[gnu::flatten]] bool detail::ChannelAccess::receive_at_once(const Receiver& receiver, Message& message) {
+  return require_open(receiver.end_).receive_at_once(message);
+}
 
-Message Receiver::recv(Seconds timeout) const {
-  Message message = require_open(end_).receive(timeout == kForever ? kNever : from_seconds(timeout.count()));
-  if (!message) end_->fail_nothing_came();
+void detail::ChannelAccess::receive(const Receiver& receiver, Message& message, Nanos timeout, bool must_come) {
+  require_open(receiver.end_).receive(message, timeout);
+  if (must_come && !message) receiver.end_->fail_nothing_came();
+}
+
+Message Receiver::try_recv(Seconds timeout) const {
+  Message message;
+  const Nanos limit = from_seconds(timeout.count());
+  if (!ChannelAccess::receive_at_once(*this, message)) ChannelAccess::receive(*this, message, limit, false);
+  return message;
+}
+
+[[gnu::flatten]] Message Receiver::recv(Seconds timeout) const {
+  Message message;
+  const Nanos limit = timeout == kForever ? kNever : from_seconds(timeout.count());
+  if (!ChannelAccess::receive_at_once(*this, message)) ChannelAccess::receive(*this, message, limit, true);
   return message;
 }
 
 Message detail::ChannelAccess::add_to_batch(const Receiver& receiver, Nanos timeout) {
-  return require_open(receiver.end_).receive(timeout, true);
+  Message message;
+  require_open(receiver.end_).receive(message, timeout, true);
+  return message;
 }
 
 void detail::ChannelAccess::fill_batch(const Receiver& receiver, std::vector<Message>& batch, std::size_t max_size,
