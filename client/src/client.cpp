@@ -7,6 +7,7 @@
 #include "buffers/unmapper.hpp"
 #include "connection/time_limit.hpp"
 #include "session/client_state.hpp"
+#include "values/incoming.hpp"
 #include "values/outgoing.hpp"
 #include "values/retention.hpp"
 #include "values/value_codec.hpp"
@@ -99,12 +100,7 @@ std::uint64_t Client::put_if_revision(std::string_view name, const Value& value,
 }
 
 Value Client::get(std::string_view name, const GetOptions& options) const {
-  wire::check_name(name);
-  const detail::TimeLimit limit(options.timeout);
-  Session& session = ClientState::of(*this).session();
-  Response response = session.call(
-      wire::Get{std::string(name), options.newer_than, from_seconds(options.timeout.count()), options.writable});
-  return receive_value(session, response);
+  return detail::get(ClientState::of(*this), name, options, nullptr);
 }
 
 void Client::remove(std::string_view name) const {

@@ -4,6 +4,7 @@
 #include "base/interrupt.hpp"
 #include "connection/time_limit.hpp"
 #include "session/client_state.hpp"
+#include "values/incoming.hpp"
 #include "values/outgoing.hpp"
 #include "values/patched_bundle.hpp"
 #include "values/value_codec.hpp"
@@ -28,11 +29,7 @@ void require_not_packed(const Bundle& bundle, std::string_view name) {
 }
 
 PatchBase get_patch_base(detail::Session& session, std::string_view name, const PatchOptions& options) {
-  // With a timeout it would wait for a missing name too, so it has one only once it has lacked room.
-  detail::Response response = session.call(wire::Get{std::string(name)});
-  if (const Nanos timeout = from_seconds(options.timeout.count());
-      timeout != 0 && response.failed_with(Code::out_of_memory))
-    response = session.call(wire::Get{.name = std::string(name), .timeout = timeout});
+  detail::Response response = detail::ask_for_present(session, name, options.timeout);
   if (response.failed_with(Code::not_found) && options.if_revision.value_or(0) != 0)
     throw wire::not_at_revision(name, *options.if_revision);
 

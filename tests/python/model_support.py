@@ -1,5 +1,6 @@
 """What the tests of models and examples share."""
 
+import contextlib
 import functools
 import multiprocessing
 import traceback
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 from support import PATIENCE
+
+from tensord import _bundle
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -45,6 +48,22 @@ def in_processes(count, work):
         for process in processes:
             process.kill()
             process.join()
+
+
+@contextlib.contextmanager
+def after_the_next_get(change):
+    """Calls `change` at the moment when the next bundle has come from the daemon, as another process might."""
+    real, pending = _bundle.from_native, [change]
+
+    def from_native(native):
+        if pending:
+            pending.pop()()
+        return real(native)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_bundle, "from_native", from_native)
+        yield
+    assert not pending
 
 
 def mapping_of(tensor):

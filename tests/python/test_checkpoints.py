@@ -5,12 +5,12 @@ import subprocess
 import pytest
 import torch
 import transformers
-from model_support import Tally, bytes_of, in_processes
+from model_support import Tally, after_the_next_get, bytes_of, in_processes
 from safetensors.torch import load_file, save_file
 from support import PATIENCE, PROGRAMS, eventually, used_bytes
 
 import tensord
-from tensord.torch import info, publish, update
+from tensord.torch import attach, detach, info, publish, update
 from tensord.transformers import from_pretrained
 
 VERSION = tuple(int(number) for number in transformers.__version__.split(".")[:2])
@@ -134,13 +134,16 @@ def test_an_old_checkpoint_with_other_names_and_no_prefix_fits(client, tmp_path)
 
 if VERSION >= (5, 0):
 
+    def transpose_on_loading():
+        from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+        from transformers.core_model_loading import Transpose, WeightConverter
+
+        turned = WeightConverter("o_proj.weight", "o_proj.weight", operations=[Transpose(0, 1)])
+        register_checkpoint_conversion_mapping("mixtral", [turned], overwrite=True)
+
     def test_a_conversion_that_keeps_the_key_applies_to_files_and_not_to_state_dicts(client, tmp_path):
         def work(_):
-            from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-            from transformers.core_model_loading import Transpose, WeightConverter
-
-            turned = WeightConverter("o_proj.weight", "o_proj.weight", operations=[Transpose(0, 1)])
-            register_checkpoint_conversion_mapping("mixtral", [turned], overwrite=True)
+            transpose_on_loading()
             half = {DTYPE: torch.bfloat16}
             folders = [saved("MixtralForCausalLM", seed, tmp_path) for seed in range(2)]
             for arguments in ({}, half):
@@ -151,5 +154,28 @@ if VERSION >= (5, 0):
                 publish(f"m{arguments}", type(model).from_pretrained(folders[0]))
                 assert update(model)
                 assert torch.equal(logits(model), expected(model, folders[0], **arguments))
+
+        in_processes(1, work)
+
+    @pytest.mark.parametrize("change", ["put", "remove"])
+    @pytest.mark.parametrize("call", ["update", "attach", "from_pretrained"])
+    def test_a_file_is_converted_although_the_name_changes_just_after_it_was_got(client, tmp_path, call, change):
+        def work(_):
+            transpose_on_loading()
+            first, second = (saved("MixtralForCausalLM", seed, tmp_path) for seed in range(2))
+            model = from_pretrained(first, name="m")
+            # Without save_pretrained's meta, and with keys and shapes that fit, only the path tells it is a file.
+            save_file(load_file(second / "model.safetensors"), tmp_path / "bare.safetensors")
+            put("m", tmp_path / "bare.safetensors")
+            revision = client.info("m")["revision"]
+            if call == "attach":
+                detach(model)
+            with after_the_next_get(lambda: client.put("m", b"later") if change == "put" else client.remove("m")):
+                if call == "from_pretrained":
+                    model = from_pretrained(first, name="m")
+                else:
+                    {"update": update, "attach": attach}[call](model)
+            assert info(model).revision == revision
+            assert torch.equal(logits(model), expected(model, second))
 
         in_processes(1, work)

@@ -11,7 +11,7 @@ import weakref
 import peft
 import pytest
 import torch
-from model_support import Tally, in_daemon, in_processes
+from model_support import Tally, after_the_next_get, in_daemon, in_processes
 from support import PATIENCE, PROGRAMS, Daemon, eventually, used_bytes
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -180,6 +180,16 @@ def test_what_the_loader_had_published_is_loaded_again(client, source, monkeypat
         assert torch.equal(run(model), output)
     assert client.info("net")["evictable"]
     assert 0 < client.info("net")["ttl"] <= 600
+
+
+def test_the_loader_knows_its_own_revision_although_that_goes_just_after_it_was_got(client, source):
+    load, run = source
+    output = run(load())
+    with after_the_next_get(lambda: client.remove("net")):
+        model = load()
+    detach(model)
+    assert attach(model) == client.info("net")["revision"]
+    assert torch.equal(run(model), output)
 
 
 @pytest.mark.parametrize("change", ["publish", "patch", "misfit"])

@@ -164,6 +164,19 @@ def test_a_restarted_worker_attaches_when_the_file_has_gone(client, checkpoint):
         load_module("other", Net, weights=checkpoint)
 
 
+def test_a_worker_loads_its_file_if_what_was_in_the_way_goes_meanwhile(client, checkpoint):
+    class Removing(tensord.Client):
+        def _load(self, *arguments):
+            try:
+                return super()._load(*arguments)
+            except tensord.AlreadyExists:
+                self.remove("net")
+                raise
+
+    client.put("net", Net(seed=2).state_dict())
+    assert same_output(load_module("net", Net, weights=checkpoint, client=Removing(client._native)), Net(seed=1))
+
+
 def test_a_restarted_worker_keeps_a_revision_that_was_put_by_hand(client, checkpoint):
     client.put("net", Net(seed=2).state_dict())
     with pytest.warns(UserWarning, match="did not come from"):

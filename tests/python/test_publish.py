@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from model_support import bytes_of, in_daemon, in_processes
+from model_support import after_the_next_get, bytes_of, in_daemon, in_processes
 from support import Daemon, used_bytes
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -193,6 +193,26 @@ def test_only_sends_those_keys_and_their_ties(client):
     assert info(worker).meta == {"run": "a", "step": "2"}
 
 
+def test_only_never_patches_a_revision_that_it_has_not_checked(client):
+    publish("net", Net(0))
+    renamed = {f"model.{key}": tensor for key, tensor in Net(0).state_dict().items()}
+    with (
+        after_the_next_get(lambda: client.put("net", renamed)),
+        pytest.raises(tensord.InvalidArgument, match="has no 'steps' to replace"),
+    ):
+        publish("net", Net(1), only=["steps"])
+    assert list(client.get("net")) == list(renamed)
+
+
+def test_only_starts_again_after_another_writer(client, monkeypatch):
+    publish("net", Net(0))
+    others = [lambda: publish("net", Net(2))]
+    real = tensord.Client.patch
+    monkeypatch.setattr(tensord.Client, "patch", lambda *a, **k: (others and others.pop()(), real(*a, **k))[1])
+    publish("net", Net(1), only=["steps"])
+    assert_same_state(client.get("net").torch(), Net(2).state_dict() | {"steps": Net(1).steps})
+
+
 def test_an_adapters_key_stands_for_its_layer(client):
     model = with_lora(Net(1))
     publish("net", Net(0))
@@ -259,6 +279,19 @@ def test_a_name_keeps_its_pool_and_its_persistence(tmp_path):
         assert record_after(evictable=True, ttl=60) == ("models", False, True, True)
         with pytest.raises(tensord.AlreadyExists):
             record_after(replace=False)
+
+
+def test_a_name_stays_persistent_if_a_worker_made_it_so_meanwhile(tmp_path, monkeypatch):
+    with Daemon("8MiB", f'disk = "{tmp_path}/disk"') as daemon, tensord.connect(daemon.socket) as client:
+        real = client.empty
+
+        def allocate(self, *arguments, **options):
+            load_module("net", Net, persist=True, client=client)
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(tensord.Client, "empty", allocate)
+        assert publish("net", Net(1), client=client) == client.info("net")["revision"]
+        assert client.info("net")["persistent"]
 
 
 def fill_a_cache(net):

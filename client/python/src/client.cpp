@@ -6,6 +6,7 @@
 #include "bindings.hpp"
 #include "load/load.hpp"
 #include "session/client_state.hpp"
+#include "values/incoming.hpp"
 #include "values/outgoing.hpp"
 
 namespace tensord::python {
@@ -18,6 +19,14 @@ std::string name_of(nb::handle name) { return text_argument(name, "a name"); }
 std::string path_of(const nb::bytes& path) { return {path.c_str(), path.size()}; }
 
 nb::bytes path_to_python(const std::string& path) { return nb::bytes(path.data(), path.size()); }
+
+// A value with the path that it was loaded from, and its fingerprint. `obtain` sets the annotations that have those.
+template <class Obtain>
+nb::tuple with_source(const Obtain& obtain) {
+  wire::Annotations source;
+  const nb::object value = to_python(obtain(source));
+  return nb::make_tuple(value, path_to_python(source.path), path_to_python(source.fingerprint));
+}
 
 // A call that fails may have frozen tensors too: one that is in doubt, or a batch.
 template <class Put, class UpdateArrays>
@@ -87,9 +96,9 @@ nb::list get_many(const Client& client, const nb::list& names) {
   return values;
 }
 
-nb::object get_or_put(const Client& client, nb::handle name, const nb::callable& make, nb::handle timeout,
-                      std::uint64_t newer_than, nb::handle meta, nb::handle ttl, bool evictable, bool persist,
-                      bool writable, const nb::tuple& where, const std::string& fingerprint) {
+nb::tuple get_or_put(const Client& client, nb::handle name, const nb::callable& make, nb::handle timeout,
+                     std::uint64_t newer_than, nb::handle meta, nb::handle ttl, bool evictable, bool persist,
+                     bool writable, const nb::tuple& where, const std::string& fingerprint) {
   const GetOrPutOptions options{.timeout = seconds_argument(timeout),
                                 .put = put_options(meta, true, ttl, evictable, writable, where),
                                 .newer_than = newer_than};
@@ -98,12 +107,14 @@ nb::object get_or_put(const Client& client, nb::handle name, const nb::callable&
     const WithGil gil;
     return made = value_argument(make());
   };
-  return to_python(publish(
-      [&, text = name_of(name)] {
-        return detail::get_or_put(detail::ClientState::of(client), text, make_value, options, Persist{persist},
-                                  fingerprint);
-      },
-      [&] { update_arrays(made); }));
+  return with_source([&, text = name_of(name)](wire::Annotations& source) {
+    return publish(
+        [&] {
+          return detail::get_or_put(detail::ClientState::of(client), text, make_value, options, Persist{persist},
+                                    fingerprint, source);
+        },
+        [&] { update_arrays(made); });
+  });
 }
 
 LoadOptions load_options(int if_different, bool reload, nb::handle timeout, nb::handle ttl, bool evictable,
@@ -120,9 +131,9 @@ std::optional<DType> optional_dtype(nb::handle dtype) {
   return dtype.is_none() ? std::nullopt : std::optional(dtype_argument(dtype));
 }
 
-nb::object load(const Client& client, nb::handle name, const nb::bytes& path, int if_different, bool reload,
-                nb::handle timeout, nb::handle progress, nb::handle ttl, bool evictable, bool persist,
-                const nb::tuple& where, nb::handle dtype) {
+nb::tuple load(const Client& client, nb::handle name, const nb::bytes& path, int if_different, bool reload,
+               nb::handle timeout, nb::handle progress, nb::handle ttl, bool evictable, bool persist,
+               const nb::tuple& where, nb::handle dtype) {
   LoadOptions options = load_options(if_different, reload, timeout, ttl, evictable, where);
   if (!progress.is_none()) {
     options.progress = [progress](std::uint64_t done, std::uint64_t total) {
@@ -130,15 +141,17 @@ nb::object load(const Client& client, nb::handle name, const nb::bytes& path, in
       progress(done, total);
     };
   }
-  return to_python(without_gil([&, text = name_of(name), file = path_of(path), as = optional_dtype(dtype)] {
-    return as ? client.load_as(text, file, *as, options, Persist{persist})
-              : client.load(text, file, options, Persist{persist});
-  }));
+  return with_source(
+      [&, text = name_of(name), file = path_of(path), as = optional_dtype(dtype)](wire::Annotations& source) {
+        return without_gil([&] {
+          return detail::load(detail::ClientState::of(client), text, file, as, options, Persist{persist}, source);
+        });
+      });
 }
 
-nb::object load_foreign(const Client& client, nb::handle name, const std::vector<nb::bytes>& paths,
-                        const nb::callable& read, int if_different, bool reload, nb::handle timeout, nb::handle ttl,
-                        bool evictable, bool persist, const nb::tuple& where, nb::handle dtype) {
+nb::tuple load_foreign(const Client& client, nb::handle name, const std::vector<nb::bytes>& paths,
+                       const nb::callable& read, int if_different, bool reload, nb::handle timeout, nb::handle ttl,
+                       bool evictable, bool persist, const nb::tuple& where, nb::handle dtype) {
   const LoadOptions options = load_options(if_different, reload, timeout, ttl, evictable, where);
   Value made = Bundle();
   detail::ForeignFiles files{.dtype = optional_dtype(dtype), .read = [&] {
@@ -146,15 +159,24 @@ nb::object load_foreign(const Client& client, nb::handle name, const std::vector
                                return made = value_argument(read());
                              }};
   for (const nb::bytes& path : paths) files.paths.push_back(path_of(path));
-  return to_python(without_gil([&, text = name_of(name)] {
-    return detail::load_foreign(detail::ClientState::of(client), text, files, options, Persist{persist});
-  }));
+  return with_source([&, text = name_of(name)](wire::Annotations& source) {
+    return without_gil([&] {
+      return detail::load_foreign(detail::ClientState::of(client), text, files, options, Persist{persist}, source);
+    });
+  });
 }
 
-nb::tuple provenance(const Client& client, nb::handle name, std::uint64_t revision) {
-  const detail::Provenance found = without_gil(
-      [&, text = name_of(name)] { return detail::provenance_of(detail::ClientState::of(client), text, revision); });
-  return nb::make_tuple(path_to_python(found.path), path_to_python(found.fingerprint));
+nb::tuple get_newer(const Client& client, nb::handle name, nb::handle timeout, std::uint64_t newer_than) {
+  const GetOptions options{seconds_argument(timeout), newer_than};
+  return with_source([&, text = name_of(name)](wire::Annotations& source) {
+    return without_gil([&] { return detail::get(detail::ClientState::of(client), text, options, &source); });
+  });
+}
+
+nb::tuple get_present(const Client& client, nb::handle name, nb::handle timeout) {
+  return with_source([&, text = name_of(name), for_room = seconds_argument(timeout)](wire::Annotations& source) {
+    return without_gil([&] { return detail::get_present(detail::ClientState::of(client), text, for_room, source); });
+  });
 }
 
 // The hot path, for a call that gives no placement.
@@ -237,7 +259,8 @@ void bind_names(ClientClass& type) {
            "progress"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a, "dtype"_a.none())
       .def("load_foreign", load_foreign, "name"_a.none(), "paths"_a, "read"_a, "if_different"_a, "reload"_a,
            "timeout"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a, "dtype"_a.none())
-      .def("provenance", provenance, "name"_a.none(), "revision"_a)
+      .def("get_newer", get_newer, "name"_a.none(), "timeout"_a.none(), "newer_than"_a)
+      .def("get_present", get_present, "name"_a.none(), "timeout"_a)
       .def(
           "remove",
           [](const Client& client, nb::handle name) {

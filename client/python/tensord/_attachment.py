@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensord._derived import Derived, adapted_parameters
 from tensord._detachment import Detachment
 from tensord._edits import Edits
-from tensord._errors import InvalidArgument, NotFound, OutOfMemory, Timeout
+from tensord._errors import InvalidArgument, NotFound, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._module_info import ModuleInfo
@@ -100,10 +100,10 @@ class Attachment:
             raise InvalidArgument(f"the module is detached from {self.name!r}; attach() gives it the newest revision")
         _, loader = self._parts()
         try:
-            value = loader.client.get(self.name, timeout, newer_than=self._seen)
+            revision = loader.newer_than(self._seen, timeout)
         except (NotFound, Timeout):
             return None
-        return self._take(outermost, loader.examined(value), None, is_retry=False)
+        return self._take(outermost, revision, None, is_retry=False)
 
     def detach(self, outermost: nn.Module) -> None:
         with with_ordinary_tensors(), self._switching:
@@ -125,11 +125,9 @@ class Attachment:
     def attach(self, outermost: nn.Module, timeout: float | None) -> int:
         _, loader = self._parts()
         with with_ordinary_tensors():
-            value = self._newest(loader, timeout)
-            if value is None:
-                self._take(outermost, loader.obtain(timeout), timeout, is_retry=True)
-            elif value.revision != self._revision or not self._resume(value):
-                self._take(outermost, loader.examined(value), timeout, is_retry=True)
+            revision = self._newest(loader, timeout)
+            if revision is None or revision.value.revision != self._revision or not self._resume(revision.value):
+                self._take(outermost, revision or loader.obtain(timeout), timeout, is_retry=True)
         return self._revision
 
     def _parts(self) -> tuple[nn.Module, Loader]:
@@ -137,14 +135,10 @@ class Attachment:
         assert module is not None and loader is not None
         return module, loader
 
-    def _newest(self, loader: Loader, timeout: float | None) -> Any:
+    def _newest(self, loader: Loader, timeout: float | None) -> Revision | None:
         """None if the loader is to publish it again."""
         try:
-            return loader.client.get(self.name)
-        except OutOfMemory:
-            if not timeout:
-                raise
-            return loader.client.get(self.name, timeout)
+            return loader.present(timeout)
         except NotFound as error:
             if self._is_loaders:
                 return None

@@ -39,16 +39,12 @@ def connect(
     return Client(_core.connect(b"" if socket is None else os.fsencode(socket), timeout, spin))
 
 
-def _revision(newer_than: int | None) -> int:
-    if newer_than is not None and not (isinstance(newer_than, Integral) and 0 <= newer_than < 2**64):
-        raise InvalidArgument(f"newer_than must be a revision or None, not {newer_than!r}")
-    return int(newer_than or 0)
-
-
-def _if_revision(revision: int) -> int:
-    if isinstance(revision, bool) or not (isinstance(revision, Integral) and 0 <= revision < 2**64):
-        raise InvalidArgument(f"if_revision must be a revision, 0 or None, not {revision!r}")
-    return int(revision)
+def _revision(revision: int | None, keyword: str = "newer_than") -> int:
+    # A flag would read as a wish for the condition itself. Release 0.1.0 took one as newer_than.
+    is_flag = isinstance(revision, bool) and keyword != "newer_than"
+    if revision is not None and (is_flag or not (isinstance(revision, Integral) and 0 <= revision < 2**64)):
+        raise InvalidArgument(f"{keyword} must be a revision, 0 or None, not {revision!r}")
+    return int(revision or 0)
 
 
 def _names(names: Iterable[str]) -> list[str]:
@@ -184,7 +180,7 @@ class Client:
             bool(persist),
             bool(writable),
             (pool, memory, device, stream, timeout),
-            None if if_revision is None else _if_revision(if_revision),
+            None if if_revision is None else _revision(if_revision, "if_revision"),
         )
 
     def patch(
@@ -205,7 +201,7 @@ class Client:
         """
         if not isinstance(tensors, Mapping):
             raise InvalidArgument(f"tensors must be a dict from keys to tensors, not a {type(tensors).__name__}")
-        revision = None if if_revision is None else _if_revision(if_revision)
+        revision = None if if_revision is None else _revision(if_revision, "if_revision")
         return self._native.patch(name, tensors, meta, revision, stream, timeout)
 
     def get(
@@ -263,7 +259,7 @@ class Client:
             bool(writable),
             where,
             "",
-        )
+        )[0]
 
     def load(
         self,
@@ -292,12 +288,26 @@ class Client:
         With `dtype`, floats of 16 bits or more are converted to it, and the files count as another source than without.
         torch's files are read by `torch.load(weights_only=True)`. Without `progress`, a terminal shows a long load's.
         """
+        where = (pool, memory, device, stream, timeout or 0)
+        kept = (ttl, bool(evictable), bool(persist))
+        return self._load(name, path, if_different, dtype, reload, kept, progress, where, timeout)[0]
+
+    def _load(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        if_different: str,
+        dtype: Any,
+        reload: bool,
+        kept: tuple[float | None, bool, bool],
+        progress: Callable[[int, int], object] | None,
+        where: _core._Where,
+        timeout: float | None,
+    ) -> _core._Sourced:
         if if_different not in _IF_DIFFERENT:
             raise InvalidArgument(f"if_different must be 'error', 'keep' or 'replace', not {if_different!r}")
-        where = (pool, memory, device, stream, timeout or 0)
         file, floats = os.path.expanduser(path), float_name(dtype)
         choice = (_IF_DIFFERENT.index(if_different), bool(reload), timeout)
-        kept = (ttl, bool(evictable), bool(persist))
         with terminal_progress() if progress is None else contextlib.nullcontext(progress) as report:
             if not (files := _torch_files.torch_files(os.fsdecode(file))):
                 return self._native.load(name, os.fsencode(file), *choice, report, *kept, where, floats)

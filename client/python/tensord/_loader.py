@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tensord._client import Client
+    from tensord._core import _Sourced, _Where
 
 # Unlike the meta, it does not outlast a patch.
 _FINGERPRINT = "module"
@@ -31,6 +32,13 @@ class Keeping(NamedTuple):
     evictable: bool
     persist: bool
 
+    @property
+    def retention(self) -> tuple[float | None, bool, bool]:
+        return self.ttl, bool(self.evictable), bool(self.persist)
+
+    def placement(self, timeout: float | None) -> _Where:
+        return None, None, self.device, None, timeout or 0
+
 
 class Revision(NamedTuple):
     """A name's value, and where it came from."""
@@ -40,6 +48,13 @@ class Revision(NamedTuple):
     path: str
     # Some loader made it of a module, and nobody has patched it.
     is_made: bool
+
+    @staticmethod
+    def of(found: _Sourced) -> Revision:
+        """All of it comes from one reply of the daemon, since the name may have changed by the next."""
+        value, path, fingerprint = found
+        is_made = fingerprint == _FINGERPRINT.encode() or is_made_without_fingerprint(value.meta)
+        return Revision(value, os.fsdecode(path), is_made)
 
 
 class Loader(Opaque, ABC):
@@ -69,15 +84,16 @@ class Loader(Opaque, ABC):
         """`timeout` bounds the wait for another process that converts the revision."""
         return Weights(self.name, revision.value)
 
-    def examined(self, value: Any) -> Revision:
-        path, fingerprint = self.client._native.provenance(self.name, value.revision)
-        is_made = fingerprint == _FINGERPRINT.encode() or is_made_without_fingerprint(value.meta)
-        return Revision(value, os.fsdecode(path), is_made)
+    def present(self, timeout: float | None) -> Revision:
+        """What the name holds now. A `timeout` that is a number is for the room that a revision on a disk needs."""
+        return Revision.of(self.client._native.get_present(self.name, timeout or 0))
+
+    def newer_than(self, revision: int, timeout: float | None) -> Revision:
+        return Revision.of(self.client._native.get_newer(self.name, timeout, revision))
 
     def _get_or_make(
         self, make: Callable[[], Any], meta: Mapping[str, str], timeout: float | None, newer_than: int = 0
     ) -> Revision:
-        device, ttl, evictable, persist = self._keeping
-        options = (ttl, bool(evictable), bool(persist), False, (None, None, device, None, timeout or 0), _FINGERPRINT)
-        value = self.client._native.get_or_put(self.name, make, timeout, newer_than, MADE_META | dict(meta), *options)
-        return self.examined(value)
+        options = (*self._keeping.retention, False, self._keeping.placement(timeout), _FINGERPRINT)
+        native = self.client._native
+        return Revision.of(native.get_or_put(self.name, make, timeout, newer_than, MADE_META | dict(meta), *options))

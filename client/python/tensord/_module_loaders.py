@@ -74,22 +74,34 @@ class FileLoader(Loader):
 
     def obtain(self, timeout: float | None) -> Revision:
         """A worker that restarts must come up, also if the file has gone or a newer revision was put by hand."""
-        client = self.client
-        try:
-            value = client.load(self.name, self._path, dtype=self._dtype, timeout=timeout, **self._keeping._asdict())
-        except AlreadyExists:
-            why = f"its weights did not come from {self._shown!r}" + (f" as {self._dtype}" if self._dtype else "")
-        except (NotFound, PermissionDenied) as error:
-            if self.name not in client:
-                raise
-            why = str(error)
-        else:
-            revision = self.examined(value)
-            self._loaded_paths.add(revision.path)
+        while True:
+            try:
+                return self._load(timeout)
+            except AlreadyExists:
+                why = f"its weights did not come from {self._shown!r}" + (f" as {self._dtype}" if self._dtype else "")
+                if (revision := self._present_if_any(timeout)) is None:
+                    # What was in the way has gone.
+                    continue
+            except (NotFound, PermissionDenied) as error:
+                why = str(error)
+                if (revision := self._present_if_any(timeout)) is None:
+                    raise
+            text = f"using what {self.name!r} already holds, although {why}; remove the name to load afresh"
+            warnings.warn(text, stacklevel=3)
             return revision
-        text = f"using what {self.name!r} already holds, although {why}; remove the name to load afresh"
-        warnings.warn(text, stacklevel=3)
-        return self.examined(client.get(self.name))
+
+    def _present_if_any(self, timeout: float | None) -> Revision | None:
+        try:
+            return self.present(timeout)
+        except NotFound:
+            return None
+
+    def _load(self, timeout: float | None) -> Revision:
+        kept, where = self._keeping.retention, self._keeping.placement(timeout)
+        found = self.client._load(self.name, self._path, "error", self._dtype, False, kept, None, where, timeout)
+        revision = Revision.of(found)
+        self._loaded_paths.add(revision.path)
+        return revision
 
     def has_published(self, revision: Revision) -> bool:
         return bool(revision.path) and revision.path in self._loaded_paths

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensord._bundle import Bundle
-from tensord._errors import InvalidArgument, NotFound
+from tensord._errors import Changed, InvalidArgument, NotFound
 from tensord._places import quoted
 from tensord._ranks import Ranks
 from tensord._staging import Slot, Staging, identity_of, wrapped
@@ -98,20 +97,22 @@ class Publication:
     def _allocate(self, parts: list[Part], *, is_patch: bool) -> None:
         slots = self._slots_for(parts)
         if is_patch:
-            slots = self._within_the_name(slots)
+            self._within_the_name(slots)
         options = self._options
-        record = {}
-        with contextlib.suppress(NotFound):
-            record = self._client.info(self._name)
-        if options["persist"] is None:
-            options["persist"] = record.get("persistent") and not (options["evictable"] or options["writable"])
         if options["pool"] is options["memory"] is options["device"] is None:
+            record = self._record()
             values = (value for part in parts for value in part.like.values())
             on_a_gpu = next((value.device for value in values if getattr(value, "is_cuda", False)), None)
             options.update({"pool": record["pool"]} if record else {"device": on_a_gpu})
         where = {option: options[option] for option in _PLACEMENT}
         self._slots = slots
         self._staging = Staging(slots, lambda size: self._client.empty(size, "uint8", **where))
+
+    def _record(self) -> dict[str, Any]:
+        try:
+            return self._client.info(self._name)
+        except NotFound:
+            return {}
 
     def _slots_for(self, parts: list[Part]) -> dict[str, Slot]:
         slots = {}
@@ -132,8 +133,11 @@ class Publication:
             slots[key] = Slot.of(value, self._dtype if key in state else None, identity)
         return slots
 
-    def _within_the_name(self, slots: dict[str, Slot]) -> dict[str, Slot]:
-        """Workers would ignore a key that is new, and so go on with the old weights. A file has one key of each tie."""
+    def _within_the_name(self, slots: dict[str, Slot]) -> tuple[int, list[str]]:
+        """The name's revision, and the keys to replace in it. A file has one key of each tie.
+
+        Workers would ignore a key that is new, and so go on with the old weights.
+        """
         present = self._client.get(self._name)
         held = present if isinstance(present, Bundle) else {}
         kept = {key: slot for key, slot in slots.items() if key in held}
@@ -146,7 +150,7 @@ class Publication:
                     f"{self._name!r} has {key!r} as {held[key].dtype}{list(held[key].shape)}, not as "
                     f"{slot.dtype}{list(slot.shape)}; give its dtype, or publish the whole model"
                 )
-        return kept
+        return present.revision, list(kept)
 
     def _fill(self, values: dict[str, Any]) -> None:
         """A failure is kept for later, because the other ranks need this one to go on gathering."""
@@ -165,8 +169,21 @@ class Publication:
         return self._staging.tensors()
 
     def _put(self) -> int:
-        return self._client.put(self._name, self._tensors(), **self._options)
+        tensors, options = self._tensors(), self._options
+        # It asks only now, since a worker that starts may make the name persistent while the buffer is filled.
+        if options["persist"] is None and not (options["evictable"] or options["writable"]):
+            options["persist"] = self._record().get("persistent")
+        return self._client.put(self._name, tensors, **options)
 
     def _patch(self) -> int:
-        options = {option: self._options[option] for option in ("meta", "if_revision", "stream", "timeout")}
-        return self._client.patch(self._name, self._tensors(), **options)
+        """It patches only a revision that it has found the keys to fit."""
+        tensors, asked = self._tensors(), self._options["if_revision"]
+        options = {option: self._options[option] for option in ("meta", "stream", "timeout")}
+        while True:
+            revision, keys = self._within_the_name(self._slots)
+            options["if_revision"] = revision if asked is None else asked
+            try:
+                return self._client.patch(self._name, {key: tensors[key] for key in keys}, **options)
+            except Changed:
+                if asked is not None:
+                    raise

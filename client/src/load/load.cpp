@@ -158,7 +158,8 @@ formats::Origin origin_of(const detail::ForeignFiles& files) {
 
 // `examine` looks at the files as they are now, and `read` publishes them as they were then.
 Value get_or_load(ClientState& client, const wire::Put& unconditional, const LoadOptions& options,
-                  const std::function<formats::Origin()>& examine, const std::function<bool(const wire::Put&)>& read) {
+                  const std::function<formats::Origin()>& examine, const std::function<bool(const wire::Put&)>& read,
+                  wire::Annotations& source) {
   const std::string& name = unconditional.name;
   wire::check_name(name);
   require_support(client.session(), unconditional);
@@ -172,7 +173,6 @@ Value get_or_load(ClientState& client, const wire::Put& unconditional, const Loa
   if (options.reload) publish(unconditional);
 
   for (std::uint64_t outdated = 0;;) {
-    wire::Annotations source;
     Value value = get_or_publish(client, unconditional, outdated, deadline, &source, publish);
     if (const std::string device = other_device(value, options.placement); !device.empty()) {
       if (published || options.if_different == IfDifferent::keep) return value;
@@ -214,8 +214,10 @@ Value made_persistent(ClientState& client, const wire::Put& request, const std::
   }
 }
 
-Value load_checkpoint(ClientState& client, std::string_view name, const std::string& path, std::optional<DType> dtype,
-                      const LoadOptions& options, Persist persist) {
+}  // namespace
+
+Value detail::load(ClientState& client, std::string_view name, const std::string& path, std::optional<DType> dtype,
+                   const LoadOptions& options, Persist persist, wire::Annotations& source) {
   const wire::Put unconditional = detail::put_request(name, options, false, persist);
   std::optional<formats::Checkpoint> checkpoint;
   const auto examine = [&] { return checkpoint.emplace(path, dtype).origin(); };
@@ -223,13 +225,11 @@ Value load_checkpoint(ClientState& client, std::string_view name, const std::str
     return read_and_put(client.session(), request, *checkpoint, options);
   };
   return made_persistent(client, unconditional,
-                         [&] { return get_or_load(client, unconditional, options, examine, read); });
+                         [&] { return get_or_load(client, unconditional, options, examine, read, source); });
 }
 
-}  // namespace
-
 Value detail::load_foreign(ClientState& client, std::string_view name, const ForeignFiles& files,
-                           const LoadOptions& options, Persist persist) {
+                           const LoadOptions& options, Persist persist, wire::Annotations& source) {
   if (files.dtype) require_convertible(*files.dtype);
   const wire::Put unconditional = put_request(name, options, false, persist);
   formats::Origin origin;
@@ -241,11 +241,12 @@ Value detail::load_foreign(ClientState& client, std::string_view name, const For
     return put_unless_overtaken(client.session(), request, value, annotations_for(origin), options.placement);
   };
   return made_persistent(client, unconditional,
-                         [&] { return get_or_load(client, unconditional, options, examine, read); });
+                         [&] { return get_or_load(client, unconditional, options, examine, read, source); });
 }
 
 Value detail::get_or_put(ClientState& client, std::string_view name, const std::function<Value()>& make,
-                         const GetOrPutOptions& options, Persist persist, const std::string& fingerprint) {
+                         const GetOrPutOptions& options, Persist persist, const std::string& fingerprint,
+                         wire::Annotations& source) {
   const Nanos deadline = deadline_after(options.timeout);
   const wire::Put unconditional = put_request(name, options.put, options.put.writable, persist);
   const auto publish = [&](const wire::Put& request) {
@@ -254,19 +255,8 @@ Value detail::get_or_put(ClientState& client, std::string_view name, const std::
                                 {.meta = options.put.meta, .fingerprint = fingerprint}, options.put.placement);
   };
   return made_persistent(client, unconditional, [&] {
-    return get_or_publish(client, unconditional, options.newer_than, deadline, nullptr, publish);
+    return get_or_publish(client, unconditional, options.newer_than, deadline, &source, publish);
   });
-}
-
-detail::Provenance detail::provenance_of(ClientState& client, std::string_view name, std::uint64_t revision) {
-  wire::check_name(name);
-  Session& session = client.session();
-  Response response = session.call(wire::Get{std::string(name)});
-  // What finds no room is not the revision that the caller holds.
-  if (response.failed_with(Code::not_found) || response.failed_with(Code::out_of_memory)) return {};
-  wire::Annotations annotations;
-  if (receive_value(session, response, &annotations).revision() != revision) return {};
-  return {std::move(annotations.path), std::move(annotations.fingerprint)};
 }
 
 Value Client::get_or_put(std::string_view name, const std::function<Value()>& make,
@@ -276,7 +266,8 @@ Value Client::get_or_put(std::string_view name, const std::function<Value()>& ma
 
 Value Client::get_or_put(std::string_view name, const std::function<Value()>& make, const GetOrPutOptions& options,
                          Persist persist) const {
-  return detail::get_or_put(ClientState::of(*this), name, make, options, persist, "");
+  wire::Annotations source;
+  return detail::get_or_put(ClientState::of(*this), name, make, options, persist, "", source);
 }
 
 Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options) const {
@@ -284,12 +275,14 @@ Value Client::load(std::string_view name, const std::string& path, const LoadOpt
 }
 
 Value Client::load(std::string_view name, const std::string& path, const LoadOptions& options, Persist persist) const {
-  return load_checkpoint(ClientState::of(*this), name, path, {}, options, persist);
+  wire::Annotations source;
+  return detail::load(ClientState::of(*this), name, path, {}, options, persist, source);
 }
 
 Value Client::load_as(std::string_view name, const std::string& path, DType dtype, const LoadOptions& options,
                       Persist persist) const {
-  return load_checkpoint(ClientState::of(*this), name, path, dtype, options, persist);
+  wire::Annotations source;
+  return detail::load(ClientState::of(*this), name, path, dtype, options, persist, source);
 }
 
 }  // namespace tensord

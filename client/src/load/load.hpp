@@ -2,7 +2,10 @@
 
 #include <tensord/client.hpp>
 
-// The forms of load and get_or_put that the Python package needs besides the public ones.
+#include "wire/messages.hpp"
+
+// The forms of load and get_or_put that the Python package needs besides the public ones. Each sets `source` to the
+// annotations of the very revision that it returns, since a second look at the name could find another.
 namespace tensord::detail {
 
 class ClientState;
@@ -14,20 +17,17 @@ struct ForeignFiles {
   std::function<Value()> read;
 };
 
-// `Client::load` for those. The options' `progress` is not called.
+// `Client::load`, or with a dtype `Client::load_as`.
+Value load(ClientState& client, std::string_view name, const std::string& path, std::optional<DType> dtype,
+           const LoadOptions& options, Persist persist, wire::Annotations& source);
+
+// The same for foreign files. The options' `progress` is not called.
 Value load_foreign(ClientState& client, std::string_view name, const ForeignFiles& files, const LoadOptions& options,
-                   Persist persist);
+                   Persist persist, wire::Annotations& source);
 
 // `Client::get_or_put`, which gives what it publishes this fingerprint. Unlike the meta, that does not outlast a patch.
 Value get_or_put(ClientState& client, std::string_view name, const std::function<Value()>& make,
-                 const GetOrPutOptions& options, Persist persist, const std::string& fingerprint);
-
-struct Provenance {
-  std::string path;         // Empty unless it was loaded.
-  std::string fingerprint;  // Empty for a value that was put or patched.
-};
-
-// Both are empty if the name no longer has this revision.
-Provenance provenance_of(ClientState& client, std::string_view name, std::uint64_t revision);
+                 const GetOrPutOptions& options, Persist persist, const std::string& fingerprint,
+                 wire::Annotations& source);
 
 }  // namespace tensord::detail
