@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy
 import stores
-from harness import Row, absent, check, floor_row, medians, speed_row
+from harness import Row, absent, check, floor_row, medians, speed_row, verdict
 from stores import Array, Store
 
 TENSORS = 300
 PAGE_ELEMENTS = 1024
 PAGES_EACH = (1 << 30) // 4096 // TENSORS
 LIBRARIES = {"numpy": "NumPy", "torch": "torch"}
+# Times touching them, as torch.
+AT_MOST = 1.5
 TARGETS: dict[type[Store], float] = {
     stores.Ray: 10,
     stores.Vineyard: 10,
@@ -88,4 +90,7 @@ def measure(repetitions: int) -> Iterator[Row]:
         for peer, target in TARGETS.items():
             theirs = absent(*peer.packages) or seconds[library, peer]
             yield speed_row(work, seconds[library, stores.Tensord], peer.label, theirs, target)
-        yield floor_row(work, seconds[library, stores.Tensord], "touching them when they are mapped", seconds[library])
+        ours, floor = seconds[library, stores.Tensord], seconds[library]
+        row = floor_row(work, ours, "touching them when they are mapped", floor)
+        targeted = row._replace(target=f"at most {AT_MOST}x", verdict=verdict(ours <= AT_MOST * floor))
+        yield targeted if library == "torch" else row

@@ -1,6 +1,7 @@
 """tensord.torch.detach and attach, and the loaders' ttl, evictable and persist."""
 
 import copy
+import errno
 import gc
 import pickle
 import random
@@ -17,6 +18,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import tensord
+from tensord import _pages
 from tensord.torch import attach, detach, info, load_module, publish, update
 from tensord.transformers import from_pretrained
 
@@ -135,6 +137,24 @@ def test_a_view_that_keeps_the_revision_is_named(client):
     with pytest.warns(UserWarning, match=r"stays in memory.*'first\.bias'"):
         detach(net)
     assert torch.equal(view, Net().first.bias[:3])
+
+
+@pytest.mark.parametrize("way", ["_scan", "_read"])
+def test_a_write_is_found_with_and_without_the_kernels_scan(client, monkeypatch, way):
+    def refuse(*arguments):
+        raise OSError(errno.ENOTTY, "as before Linux 6.7")
+
+    if way == "_read":
+        monkeypatch.setattr(_pages, "_scan", refuse)
+    client.put("large", torch.ones(3 << 20))
+    tensor = client.get("large").torch()
+    begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    assert _pages.copies_pages_of(begin, end) is False
+    assert tensor.sum() == 3 << 20
+    assert _pages.copies_pages_of(begin, end) is False
+    tensor[-1] = 1
+    assert _pages.copies_pages_of(begin, end) is True
+    assert _pages.copies_pages_of(begin, (begin + end) // 2) is False
 
 
 def test_adapters_and_compiled_forms_go_on_working(client):

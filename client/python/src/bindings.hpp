@@ -29,6 +29,7 @@ struct PyBundle {
 void bind_tensor(nb::module_& module);
 void bind_guard(nb::module_& module);
 void bind_values(nb::module_& module);
+void bind_torch_export(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_reports(nb::class_<Client>& type);
 void bind_watches(nb::module_& module);
@@ -88,7 +89,9 @@ Tensor exporter_of(nb::handle object);
 void update_arrays(const Value& value);
 
 // capsules.cpp
-nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags);
+// The consumer keeps `token` for as long as it keeps the tensor.
+nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags,
+                      std::shared_ptr<const void> token = {});
 // 4-bit floats in pairs along the last axis, which is how torch has them. Any other tensor stays as it is.
 Tensor in_pairs(const Tensor& tensor);
 nb::object export_dlpack(const Tensor& whole, nb::handle stream, nb::handle max_version, nb::handle device,

@@ -38,7 +38,8 @@ std::unique_ptr<DLManagedTensorVersioned> with_version(LegacyTensor* legacy) {
 // What a capsule's consumer keeps alive, in either form.
 class Handover {
  public:
-  Handover(const Tensor& tensor, std::uint64_t flags) : described_(tensor.to_dlpack()), noted_(tensor) {
+  Handover(const Tensor& tensor, std::uint64_t flags, std::shared_ptr<const void> token)
+      : token_(std::move(token)), described_(tensor.to_dlpack()), noted_(tensor) {
     const auto end = [](auto* self) { delete static_cast<Handover*>(self->manager_ctx); };
     legacy = {described_->dl_tensor, this, end};
     versioned = {described_->version, this, end, described_->flags | flags, described_->dl_tensor};
@@ -52,6 +53,7 @@ class Handover {
     void operator()(DLManagedTensorVersioned* managed) const { managed->deleter(managed); }
   };
 
+  std::shared_ptr<const void> token_;
   std::unique_ptr<DLManagedTensorVersioned, Release> described_;
   ExportedMemory noted_;
 };
@@ -71,9 +73,9 @@ nb::object capsule_of(Managed* managed) {
 
 }  // namespace
 
-nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags) {
+nb::object to_capsule(const Tensor& tensor, bool versioned, std::uint64_t flags, std::shared_ptr<const void> token) {
   prepare_torch_pickling();
-  auto* handover = new Handover(tensor, flags);
+  auto* handover = new Handover(tensor, flags, std::move(token));
   return versioned ? capsule_of(&handover->versioned) : capsule_of(&handover->legacy);
 }
 

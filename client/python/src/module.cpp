@@ -45,6 +45,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_guard(module);
   bind_tensor(module);
   bind_values(module);
+  bind_torch_export(module);
   bind_client(module);
   bind_watches(module);
   bind_message(module);

@@ -1,14 +1,11 @@
 // Bundles, and the functions on values that need no client.
 
-#include <algorithm>
 #include <cstring>
 
 #include "base/fail.hpp"
 #include "bindings.hpp"
-#include "devices/streams.hpp"
 #include "exported_memory.hpp"
 #include "tensor/convert.hpp"
-#include "tensors/private_view.hpp"
 #include "tensors/tensor_access.hpp"
 
 namespace tensord::python {
@@ -36,52 +33,11 @@ void bind_bundle(nb::module_& module) {
              for (const Bundle::Entry& entry : self.bundle) keys.append(entry.first);
              return keys;
            })
-      .def("tensors",
-           [](const PyBundle& self) {
-             nb::list tensors;
-             for (const Bundle::Entry& entry : self.bundle) tensors.append(PyTensor{entry.second});
-             return tensors;
-           })
       .def("numpy", [](const PyBundle& self) {
         nb::dict arrays;
         for (const auto& [key, tensor] : self.bundle) arrays[nb::cast(key)] = to_numpy(tensor, true);
         return arrays;
       });
-}
-
-Tensor without_negative_strides(const Tensor& tensor) {
-  const Dims strides = tensor.strides();
-  if (std::none_of(strides.begin(), strides.end(), [](std::int64_t stride) { return stride < 0; })) return tensor;
-  if (tensor.is_contiguous()) return tensor.view(tensor.shape());
-  if (tensor.writable()) fail(Code::unsupported, "torch has no negative strides; clone() the tensor first");
-  return detail::is_on_device(tensor) ? tensor.clone() : tensor.clone({.memory = Memory::mem});
-}
-
-// Floats of 8 bits, and pairs of those of 4, go as uint8, because older versions of torch take no other through DLPack.
-Tensor as_torch_has_it(const Tensor& tensor) {
-  if (tensor.dtype() <= DType::complex128) return tensor;
-  const Tensor paired = in_pairs(tensor);
-  if (paired.dtype() == DType::float4_e2m1fn)
-    fail(Code::unsupported, "torch has 4-bit floats only in pairs along the last axis");
-  return detail::reinterpreted(paired, DType::uint8);
-}
-
-// Legacy capsules, which every torch takes, of memory that it may write if it is the host's. `stream_on` gives the
-// stream that torch has on a device.
-nb::list torch_capsules(const nb::iterable& objects, const nb::callable& stream_on) {
-  std::vector<Tensor> tensors;
-  for (const nb::handle object : objects)
-    tensors.push_back(without_negative_strides(nb::cast<const PyTensor&>(object).tensor));
-  for (const Tensor& tensor : tensors) {
-    if (!detail::is_on_device(tensor)) continue;
-    tensor.use_on(stream_argument(stream_on(tensor.device())));
-    // torch's record_stream() does nothing for memory that is not its own.
-    detail::mark_exported(*detail::state_of(tensor).storage);
-  }
-  const std::vector<Tensor> safe = without_gil([&] { return detail::private_views(tensors, true); });
-  nb::list capsules;
-  for (const Tensor& tensor : safe) capsules.append(to_capsule(as_torch_has_it(tensor), false, 0));
-  return capsules;
 }
 
 PyTensor from_bytes(const nb::bytes& bytes, nb::handle shape, nb::handle dtype, nb::handle meta,
@@ -140,7 +96,6 @@ void bind_values(nb::module_& module) {
         without_gil([&, file = std::string(path.c_str(), path.size())] { save(value, file); });
       },
       "value"_a.none(), "path"_a);
-  module.def("torch_capsules", torch_capsules);
   module.def("exported_at", [](std::uintptr_t address, std::uint64_t length) {
     Tensor bytes = ExportedMemory::at(address, length);
     return bytes ? std::optional(PyTensor{std::move(bytes)}) : std::nullopt;

@@ -20,7 +20,7 @@ from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._module_info import ModuleInfo
 from tensord._ordinary import with_ordinary_tensors
-from tensord._places import filled, layers_of, places_of, quoted
+from tensord._places import filled, layers_of, places_of, quoted, runs_code_on_load
 from tensord._private_bytes import bytes_outside_state, largest_first, warnings_of_private
 from tensord._residence import Residence, sizes_in
 from tensord._swap import Swap
@@ -71,7 +71,8 @@ class Attachment:
                 f"build() leaves {quoted(empty)} on the meta device, and loading {self.name!r} gives that no data; "
                 "make it a real tensor in build()"
             )
-        self._spare.prepare(module)
+        if runs_code_on_load(module):
+            self._spare.prepare()
         # Its build() may refer to the module, which could then never be freed if only this held it.
         vars(module)["_tensord_loader"], self._unkept_loader = self._unkept_loader, None
         _attachments[module] = self
@@ -188,8 +189,9 @@ class Attachment:
                 self._restore(self._detachment, weights)
                 return weights.revision
             spare = Spare(weights, self._reading.spellings)
-            for one in (self._spare, spare):
-                one.prepare(module)
+            if runs_code_on_load(module):
+                self._spare.prepare()
+                spare.prepare()
             with self._switching:
                 if self._detachment is None and weights.revision <= (self._revision if is_retry else self._seen):
                     return None

@@ -52,7 +52,7 @@ class Bundle(Mapping[str, _core.Tensor]):
 
     def torch(self) -> dict[str, torch.Tensor]:
         """torch tensors of the same bytes. Read-only ones share a copy-on-write mapping, so tied weights stay tied."""
-        return dict(zip(self, to_torch(self._native.tensors()), strict=True))
+        return dict(zip(self, to_torch(self._native), strict=True))
 
     def close(self) -> None:
         """Drops this handle. Tensors and arrays taken from it stay valid."""

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord._errors import InvalidArgument
-from tensord._places import filled, joined, layers_of, places_of, quoted
+from tensord._places import joined, layers_of, quoted
 from tensord._torch_memory import address_of, tensors_within
 
 if TYPE_CHECKING:
@@ -40,14 +40,18 @@ def adapted_parameters(outermost: nn.Module) -> set[int]:
 
 
 def _loose_values(layer: nn.Module) -> dict[str, Any]:
-    """The layer's attributes and buffers that are not in its state dict."""
+    """The layer's attributes and buffers that are not in its state dict, and could lead to a tensor."""
+    values = vars(layer)
+    if layer._non_persistent_buffers_set:
+        values = {
+            name: one for name, one in layer._buffers.items() if name in layer._non_persistent_buffers_set
+        } | values
+    loose = {name: one for name, one in values.items() if name not in _TORCHS_OWN and not isinstance(one, _PLAIN_DATA)}
     # Pruning and the older weight and spectral norms compute a weight again before each call.
-    hooks = layer._forward_pre_hooks.values()
-    renewed = {str(getattr(hook, field, "")) for hook in hooks for field in ("name", "_tensor_name")}
-    buffers = {name: value for name, value in layer._buffers.items() if name in layer._non_persistent_buffers_set}
-    return {
-        name: value for name, value in (buffers | vars(layer)).items() if not (name in _TORCHS_OWN or name in renewed)
-    }
+    for hook in layer._forward_pre_hooks.values() if loose else ():
+        for field in ("name", "_tensor_name"):
+            loose.pop(str(getattr(hook, field, "")), None)
+    return loose
 
 
 class _Loose(NamedTuple):
@@ -59,11 +63,15 @@ class _Loose(NamedTuple):
 
 def _loose_tensors(outermost: nn.Module) -> Iterator[_Loose]:
     """Masks and indices do not come from weights, nor does anything in a layer that has none."""
-    seen: dict[int, Any] = {id(one): one for one in layers_of(outermost)}
-    seen |= {id(tensor): tensor for place, tensor in filled(places_of(outermost, lazy=True)) if place.is_persistent}
-    for path, layer in outermost.named_modules():
-        values = {name: value for name, value in _loose_values(layer).items() if not isinstance(value, _PLAIN_DATA)}
-        if not values or next(layer.parameters(), None) is None:
+    layers = dict(outermost.named_modules())
+    seen: dict[int, Any] = {id(one): one for one in layers.values()}
+    for layer in layers.values():
+        for table in (layer._parameters, layer._buffers):
+            for name, tensor in table.items():
+                if name not in layer._non_persistent_buffers_set:
+                    seen[id(tensor)] = tensor
+    for path, layer in layers.items():
+        if not (values := _loose_values(layer)) or next(layer.parameters(), None) is None:
             continue
         for attribute, value in values.items():
             for tensor in tensors_within(value, seen, _CACHE_DEPTH):
@@ -91,9 +99,9 @@ class _Cache(NamedTuple):
 class Caches:
     """Tensors that layers have gained or changed since they were loaded. A worker that starts now has none of them."""
 
-    def __init__(self, caches: list[_Cache], outermost: nn.Module) -> None:
+    def __init__(self, caches: list[_Cache], layers: list[nn.Module]) -> None:
         self._caches = caches
-        self._layers = {id(layer): layer for layer in layers_of(outermost)}
+        self._layers = {id(layer): layer for layer in layers}
         self.stale: list[_Loose] = []
 
     def __len__(self) -> int:
@@ -156,12 +164,17 @@ class Derived:
 
     def caches(self, outermost: nn.Module, shared: Collection[int]) -> Caches:
         """`shared` has the addresses of the revision that the module has now."""
+        changed = [
+            loose
+            for loose in _loose_tensors(outermost)
+            if loose.layer in self._unfilled and self._versions.get(loose.tensor) != _version(loose.tensor)
+        ]
+        if not changed:
+            return Caches([], [])
         weights = {address for one in outermost.parameters() if (address := address_of(one)) in shared}
         caches = []
-        for loose in _loose_tensors(outermost):
+        for loose in changed:
             _, layer, attribute, tensor = loose
-            if layer not in self._unfilled or self._versions.get(tensor) == _version(tensor):
-                continue
             is_surely_derived = attribute in self._unfilled[layer] or address_of(tensor) in weights
             caches.append(_Cache(loose, None if address_of(tensor) in shared else _version(tensor), is_surely_derived))
-        return Caches(caches, outermost)
+        return Caches(caches, layers_of(outermost))

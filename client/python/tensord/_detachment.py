@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import gc
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from tensord._errors import InvalidArgument
 from tensord._places import quoted
-from tensord._subclasses import leaves_of
+from tensord._subclasses import inner_tensors, is_wrapper
 from tensord._torch_memory import Opaque, address_of, is_plain, private_copy
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Iterator, Mapping
+    from collections.abc import Collection, Iterable, Mapping
 
     from tensord._residence import Residence
 
@@ -31,15 +30,10 @@ _HOOK = -1
 _REFUSED = ("forward", "_apply")
 
 
-class _Slot(NamedTuple):
-    """Where a tensor lay in one of the revision's."""
-
-    tensor: torch.Tensor
-    key: str
-    offset: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
+# A tensor's offset in its storage, its shape, its strides and its dtype.
+_Form = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
+# A tensor, the key of the revision's in whose storage it lay, and how. A class would take too long for each weight.
+_Slot = tuple[torch.Tensor, str, _Form]
 
 
 class _Refusal(Opaque):
@@ -58,16 +52,28 @@ class _Refusal(Opaque):
         self()
 
 
-def _dense_tensors(tensors: Iterable[torch.Tensor | None]) -> Iterator[torch.Tensor]:
+def _dense_tensors(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    dense = []
     for tensor in tensors:
-        if type(tensor) in _ORDINARY and tensor is not None and tensor.layout is torch.strided:
-            yield tensor
-        elif tensor is not None:
-            yield from filter(is_plain, leaves_of(tensor))
+        if tensor is None:
+            continue
+        if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
+            dense.append(tensor)
+        elif is_wrapper(tensor):
+            dense += _dense_tensors(inner_tensors(tensor))
+        elif is_plain(tensor):
+            dense.append(tensor)
+    return dense
 
 
 def _registered(layers: list[nn.Module]) -> list[torch.Tensor | None]:
-    return [tensor for layer in layers for tensor in (*layer._parameters.values(), *layer._buffers.values())]
+    tensors: list[torch.Tensor | None] = []
+    for layer in layers:
+        if parameters := layer._parameters:
+            tensors += parameters.values()
+        if buffers := layer._buffers:
+            tensors += buffers.values()
+    return tensors
 
 
 class Detachment:
@@ -83,29 +89,36 @@ class Detachment:
         self._slots: list[_Slot] = []
         # Another revision may lack these buffers, so they too keep their values.
         self._optional: list[_Slot] = []
-        self._storages: dict[str, StorageWeakRef] = {}
+        self._exports = residence.exports
+        self._storages = storages = residence.storages
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         self._originals: set[int] = set()
+        self._device = residence.device
         self._refusal = _Refusal(name)
-        # Each layer's attributes, with those that the refusal has taken the place of.
-        self._covered: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        # Each layer's attributes.
+        self._covered: list[dict[str, Any]] = []
+        # The same for the few that had some of their own in the refusal's place, with those.
+        self._displaced: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
         optional = {
             id(buffer)
             for layer in layers
+            if layer._buffers
             for attribute, buffer in layer._buffers.items()
             if attribute in layer._non_persistent_buffers_set or attribute == "num_batches_tracked"
         }
         may_be_written = residence.may_be_written()
         copies = []
-        for tensor in _dense_tensors({id(one): one for one in (*_registered(layers), *others)}.values()):
-            storage = tensor.untyped_storage()
-            if (found := residence.storages.get(storage.data_ptr())) is None:
+        tensors = [*_registered(layers), *others]
+        for tensor in _dense_tensors(dict(zip(map(id, tensors), tensors, strict=True)).values()):
+            offset: Any = tensor.storage_offset()
+            # Asking for the storage takes ten times as long. A tensor with no elements does not tell its address.
+            address = (not offset and tensor.data_ptr()) or tensor.untyped_storage().data_ptr()
+            if (found := storages.get(address)) is None:
                 continue
-            slot = _Slot(tensor, found[0], int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype)
-            self._storages[slot.key] = StorageWeakRef(storage)
+            slot = tensor, found[0], (offset, tensor.shape, tensor.stride(), tensor.dtype)
             if may_be_written and residence.is_written(tensor):
-                self._written[slot.key] = tensor
+                self._written[found[0]] = tensor
                 copies.append((tensor, private_copy(tensor)))
             elif id(tensor) in optional:
                 self._optional.append(slot)
@@ -118,31 +131,41 @@ class Detachment:
         self.empty(layers)
 
     def empty(self, layers: list[nn.Module]) -> None:
-        nothing: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
-        for tensor, *_ in self._slots:
-            if (kind := (tensor.dtype, tensor.device)) not in nothing:
-                nothing[kind] = tensor.new_empty(0)
-            tensor.data = nothing[kind]
+        nothing: dict[torch.dtype, torch.Tensor] = {}
+        for tensor, _, (_, _, _, dtype) in self._slots:
+            if dtype not in nothing:
+                nothing[dtype] = torch.empty(0, dtype=dtype, device=self._device)
+            tensor.data = nothing[dtype]
         self._allow_running()
-        refusals = dict.fromkeys(_REFUSED, self._refusal)
+        refusal = self._refusal
+        refusals = dict.fromkeys(_REFUSED, refusal)
         for attributes in map(vars, layers):
-            self._covered.append((attributes, {name: attributes[name] for name in _REFUSED if name in attributes}))
-            attributes.update(refusals)
-            attributes["_state_dict_pre_hooks"][_HOOK] = self._refusal
+            if not attributes.keys().isdisjoint(_REFUSED):
+                own = {name: attributes[name] for name in _REFUSED if name in attributes}
+                self._displaced.append((attributes, own))
+            self._covered.append(attributes)
+            attributes |= refusals
+            attributes["_state_dict_pre_hooks"][_HOOK] = refusal
 
     def still_held(self) -> list[str]:
-        """The keys of the revision's tensors that something else has a view of. It tells them once."""
-        if not all(storage.expired() for storage in self._storages.values()):
+        """The keys of the revision's tensors that the module had, and that something else has a view of."""
+        if self._held():
             gc.collect()
-        storages, self._storages = self._storages, {}
-        return [key for key, storage in storages.items() if not storage.expired()]
+        return self._held()
+
+    def _held(self) -> list[str]:
+        if not (living := {self._storages[address][0] for address in self._exports.living_addresses()}):
+            return []
+        keys = (*(key for _, key, _ in (*self._slots, *self._optional)), *self._written)
+        return [key for key in dict.fromkeys(keys) if key in living]
 
     def restore(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Ends it, with a new mapping of the same revision."""
-        unchanged = (slot for slot in self._optional if slot.tensor.shape == slot.shape and slot.tensor.is_cpu)
-        for tensor, key, offset, shape, strides, dtype in (*self._slots, *unchanged):
+        unchanged = [slot for slot in self._optional if slot[0].shape == slot[2][1] and slot[0].is_cpu]
+        for tensor, key, form in self._slots + unchanged:
             data = tensors[key]
-            if (data.storage_offset(), data.shape, data.stride(), data.dtype) != (offset, shape, strides, dtype):
+            if (data.storage_offset(), data.shape, data.stride(), data.dtype) != form:
+                offset, shape, strides, dtype = form
                 data = data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), offset, shape, strides)
             tensor.data = data
         self._allow_running()
@@ -150,7 +173,7 @@ class Detachment:
     def fill_with_placeholders(self, originals: Iterable[torch.Tensor | None]) -> set[int]:
         """So that another revision can be loaded. Each shows one element in its old shape. Returns their addresses."""
         self._originals = set(map(id, _dense_tensors(originals)))
-        for tensor, _, _, shape, *_ in self._slots:
+        for tensor, _, (_, shape, _, _) in self._slots:
             if (kind := (tensor.dtype, tensor.device)) not in self._placeholders:
                 value = math.nan if tensor.is_floating_point() and tensor.element_size() > 1 else 0
                 self._placeholders[kind] = torch.full((), value, dtype=tensor.dtype, device=tensor.device)
@@ -167,17 +190,18 @@ class Detachment:
         """That loading has replaced all placeholders, but for those of the originals that the layers have dropped."""
         addresses = set(map(address_of, self._placeholders.values()))
         dropped = self._originals - set(map(id, _dense_tensors(_registered(layers))))
-        left = (slot for slot in self._slots if address_of(slot.tensor) in addresses)
-        if keys := [slot.key for slot in left if id(slot.tensor) not in dropped]:
+        left = ((tensor, key) for tensor, key, _ in self._slots if address_of(tensor) in addresses)
+        if keys := [key for tensor, key in left if id(tensor) not in dropped]:
             raise InvalidArgument(
                 f"{revision} gives no values to tensors that were made of {quoted(keys)}, and the module has let go "
                 "of the old ones; load the module again"
             )
 
     def _allow_running(self) -> None:
-        for attributes, covered in self._covered:
+        for attributes in self._covered:
             del attributes["_state_dict_pre_hooks"][_HOOK]
             for name in _REFUSED:
                 del attributes[name]
-            attributes.update(covered)
-        self._covered = []
+        for attributes, own in self._displaced:
+            attributes |= own
+        self._covered, self._displaced = [], []

@@ -35,23 +35,24 @@ class Edits:
         self._bundle: Bundle | None = weights.bundle
         # By key, the bytes of the parameters that the module's own code wrote to while it was loaded.
         self.written: dict[str, int] = {}
-        # By the module's key and the leaf's number, a parameter's address and its key in the bundle.
-        self._sources: dict[tuple[str, int], tuple[int, str]] = {}
+        # By the module's key and the leaf's number, a parameter's key in the bundle.
+        self._sources: dict[tuple[str, int], str] = {}
+        self._addresses = weights.address_by_key
         keys, has_code = weights.keys_by_extent(), runs_code_on_load(module)
         for at, _, tensor in _leaves_of_parameters(module):
             if (key := keys.pop(extent_of(tensor), None)) is None:
                 continue
-            is_changed = has_code and self._differs(tensor, address_of(tensor), key, may_be_rounded=False)
+            is_changed = has_code and self._differs(tensor, key, may_be_rounded=False)
             if is_changed or (has_code and has_copied_pages(tensor)):
                 self.written[at[0]] = self.written.get(at[0], 0) + tensor.nbytes
             if not is_changed:
-                self._sources[at] = address_of(tensor), key
+                self._sources[at] = key
 
     def follow(self, weights: Weights | None) -> None:
         """Takes a new mapping of the same revision, or lets go of that."""
         self._bundle = None if weights is None else weights.bundle
         if weights is not None:
-            self._sources = {at: (weights.tensors[key].data_ptr(), key) for at, (_, key) in self._sources.items()}
+            self._addresses = weights.address_by_key
 
     def find(self, module: nn.Module, adapted: Collection[int], may_be_written: bool) -> list[str]:
         """`adapted` has the ids of the parameters that still have an adapter. Training is meant to be overwritten.
@@ -63,15 +64,15 @@ class Edits:
             for at, parameter, leaf in _leaves_of_parameters(module)
             if at in self._sources
             and not parameter.requires_grad
-            and (may_be_written or address_of(leaf) != self._sources[at][0])
-            and self._differs(leaf, *self._sources[at], may_be_rounded=id(parameter) in adapted)
+            and (may_be_written or address_of(leaf) != self._addresses[self._sources[at]])
+            and self._differs(leaf, self._sources[at], may_be_rounded=id(parameter) in adapted)
         )
         return list(dict.fromkeys(edited))
 
-    def _differs(self, tensor: torch.Tensor, address: int, key: str, *, may_be_rounded: bool) -> bool:
+    def _differs(self, tensor: torch.Tensor, key: str, *, may_be_rounded: bool) -> bool:
         assert self._bundle is not None
         if not (is_plain(tensor) and tensor.is_cpu):
-            return address_of(tensor) != address
+            return address_of(tensor) != self._addresses[key]
         source = self._bundle[key]
         if (tuple(tensor.shape), tensor.nbytes) != (source.shape, source.nbytes):
             return False

@@ -106,7 +106,7 @@ class Conversion:
             outdated = value.revision
 
     def _is_needed(self, given: Weights, model: Any, is_file: bool) -> bool:
-        if any(key.endswith(DESCRIPTION) for key in given.bundle):
+        if any(key.endswith(DESCRIPTION) for key in given.tensors):
             return False
         if self._request.quantization is not None or self._misfits(given):
             return True
@@ -118,8 +118,10 @@ class Conversion:
         return is_file and bool(self._keeps_some_in_float32(model) or self._transformed(given, model))
 
     def _found(self, given: Weights, wanted: _Wanted) -> Any:
+        if wanted.keys[0] in given.tensors:
+            return given.bundle._native.tensor(wanted.keys[0])
         spelled = (one for key in wanted.keys for one in spellings(self._prefix, key))
-        return next((given.bundle[key] for key in spelled if key in given.bundle), None)
+        return next((given.bundle[key] for key in spelled if key in given.tensors), None)
 
     def _misfits(self, given: Weights) -> list[str]:
         return [one.keys[0] for one in self._wanted if getattr(self._found(given, one), "shape", None) != one.shape]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tensord._client import Client
+    from tensord._core import Tensor
 
 _PLACEMENT = ("pool", "memory", "device", "stream", "timeout")
 # With the values that ask for nothing.
@@ -64,6 +65,8 @@ class Publication:
         self._dtype = dtype
         self._options = options
         self._slots: dict[str, Slot] = {}
+        # The values that the parts are like, as tensord has checked and wrapped them.
+        self._wrapped: dict[str, Tensor] = {}
         self._staging: Staging | None = None
         self._failure: Exception | None = None
 
@@ -85,8 +88,8 @@ class Publication:
             if all(value is part.like[key] for key, value in made.items()):
                 at_hand |= made
             else:
-                self._fill(made)
-        self._fill(at_hand)
+                self._fill(made, {})
+        self._fill(at_hand, self._wrapped)
         return ranks.by_writer(self._put if only is None else self._patch)
 
     def _require_options_of_a_patch(self) -> None:
@@ -123,8 +126,7 @@ class Publication:
         entries: dict[str, Any] = entries_of(
             {key: value for key, value in state.items() if not is_dtensor(value)}, whole=True
         )
-        for key, value in entries.items():
-            wrapped(key, value)
+        self._wrapped = {key: wrapped(key, value) for key, value in entries.items()}
         for key, value in (entries | {key: value for key, value in state.items() if is_dtensor(value)}).items():
             if is_dtensor(value) and is_wrapper(value.to_local()):
                 raise InvalidArgument(f"the shards of {key!r} are no plain tensors; publish a gathered state dict")
@@ -152,13 +154,13 @@ class Publication:
                 )
         return present.revision, list(kept)
 
-    def _fill(self, values: dict[str, Any]) -> None:
+    def _fill(self, values: dict[str, Any], already_wrapped: Mapping[str, Tensor]) -> None:
         """A failure is kept for later, because the other ranks need this one to go on gathering."""
         if self._staging is None or self._failure is not None:
             return
         try:
             entries = entries_of(values, whole=True)
-            self._staging.fill({key: tensor for key, tensor in entries.items() if key in self._slots})
+            self._staging.fill({key: tensor for key, tensor in entries.items() if key in self._slots}, already_wrapped)
         except Exception as error:
             self._failure = error
 

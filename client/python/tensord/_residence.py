@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from tensord import _core
+from tensord._pages import copies_pages_of
 from tensord._places import filled, places_of
 from tensord._subclasses import leaves_of
-from tensord._torch_memory import address_of, copies_pages_of, is_plain
+from tensord._torch_memory import address_of, is_plain
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,15 +30,13 @@ class Residence:
     def __init__(self, weights: Weights) -> None:
         self.bundle: Bundle = weights.bundle
         self.storages = weights.storages
+        self.exports = weights.exports
+        self.device = weights.device
         self._is_mapped = weights.device.type == "cpu"
 
     def may_be_written(self) -> bool:
         """Quickly, for all tensors at once."""
-        ranges: list[list[int]] = []
-        for begin, (_, size) in sorted(self.storages.items()) if self._is_mapped else ():
-            if not ranges or begin > ranges[-1][1] + mmap.PAGESIZE:
-                ranges.append([begin, begin])
-            ranges[-1][1] = max(ranges[-1][1], begin + size)
+        ranges = self.exports.ranges(mmap.PAGESIZE) if self._is_mapped else []
         return any(copies_pages_of(*one) is not False for one in ranges)
 
     def is_written(self, tensor: torch.Tensor) -> bool:

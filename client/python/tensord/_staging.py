@@ -77,13 +77,13 @@ class Staging:
             for number, (key, slot) in enumerate(slots.items())
         }
 
-    def fill(self, arrays: Mapping[str, Any]) -> None:
+    def fill(self, arrays: Mapping[str, Any], already_wrapped: Mapping[str, _core.Tensor]) -> None:
         targets, sources = [], []
         for key, array in arrays.items():
             if self._slots[key] not in self._unfilled:
                 continue
             self._unfilled.remove(self._slots[key])
-            target, source = self._tensors[key], wrapped(key, array)
+            target, source = self._tensors[key], already_wrapped.get(key) or wrapped(key, array)
             if (target.memory, source.device) == ("shm", "cpu"):
                 targets.append(target)
                 sources.append(source if source.is_contiguous else source.clone(memory="mem"))
@@ -100,9 +100,8 @@ def staged(
     tensors: Mapping[str, Any], dtype: str | None, keys: Container[str], allocate: Callable[[int], _core.Tensor]
 ) -> dict[str, _core.Tensor]:
     """Copies of tensors that are all at hand, in one new buffer. Only the floats among `keys` are converted."""
-    for key, tensor in tensors.items():
-        wrapped(key, tensor)
+    sources = {key: wrapped(key, tensor) for key, tensor in tensors.items()}
     slots = {key: Slot.of(one, dtype if key in keys else None, identity_of(one)) for key, one in tensors.items()}
     staging = Staging(slots, allocate)
-    staging.fill(tensors)
+    staging.fill(tensors, sources)
     return staging.tensors()

@@ -44,11 +44,15 @@ def is_wrapper(value: Any) -> bool:
     return hasattr(type(value), "__tensor_flatten__") and not is_dtensor(value) and not value.is_nested
 
 
+def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
 def leaves_of(tensor: Any) -> list[torch.Tensor]:
     """The tensors that have its data: itself, unless it is a wrapper."""
     if not is_wrapper(tensor):
         return [tensor]
-    return [leaf for name in tensor.__tensor_flatten__()[0] for leaf in leaves_of(getattr(tensor, name))]
+    return [leaf for inner in inner_tensors(tensor) for leaf in leaves_of(inner)]
 
 
 def wrap_alike(a: Any, b: Any) -> bool:

@@ -12,16 +12,20 @@ if TYPE_CHECKING:
 
     import torch
 
+# These dtypes travel as uint8.
+_AS_BYTES = ("float8", "float4")
 
-def to_torch(tensors: Sequence[_core.Tensor]) -> list[torch.Tensor]:
+
+def to_torch(
+    tensors: _core.Bundle | Sequence[_core.Tensor], exports: _core.Exports | None = None
+) -> list[torch.Tensor]:
     """Read-only tensors of one host buffer get one copy-on-write mapping, so that those that shared bytes still do."""
     try:
         import torch
-        from torch.utils.dlpack import from_dlpack
     except ImportError as error:
         raise Unsupported(f"torch() needs PyTorch ({error}); pip install torch, or use numpy()") from error
 
-    names = [tensor.dtype for tensor in tensors]
+    names = _core.dtypes_of(tensors)
     dtypes: dict[str, Any] = {name: getattr(torch, name, None) for name in set(names)}
     for name, dtype in dtypes.items():
         if name == "float4_e2m1fn":
@@ -34,7 +38,10 @@ def to_torch(tensors: Sequence[_core.Tensor]) -> list[torch.Tensor]:
             raise Unsupported(f"the tensor is on {device}, and this torch cannot use CUDA; use to('cpu').torch()")
         return torch.cuda.current_stream(device)
 
-    converted = [from_dlpack(capsule) for capsule in _core.torch_capsules(tensors, stream_on)]
+    # For a capsule, torch.from_dlpack comes to this call after as long again in Python.
+    converted = list(map(torch._C._from_dlpack, _core.torch_capsules(tensors, stream_on, exports)))
+    if not any(name.startswith(_AS_BYTES) for name in dtypes):
+        return converted
     return [
         one if one.dtype is dtypes[name] else one.view(dtypes[name]) for one, name in zip(converted, names, strict=True)
     ]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import mmap
-import os
 import types
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tensord._pages import copies_pages_of
 from tensord._subclasses import leaves_of, wrap_alike
 
 if TYPE_CHECKING:
@@ -63,19 +62,6 @@ def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
 def has_copied_pages(tensor: torch.Tensor) -> bool:
     """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor."""
     return tensor.is_cpu and bool(copies_pages_of(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes))
-
-
-def copies_pages_of(begin: int, end: int) -> bool | None:
-    """The same for a range of addresses. None in a sandbox that does not tell."""
-    first, last = begin // mmap.PAGESIZE, (end - 1) // mmap.PAGESIZE
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as table:
-            pages = np.frombuffer(os.pread(table.fileno(), 8 * (last - first + 1), 8 * first), dtype=np.uint64)
-    except OSError:
-        return None
-    # The highest bits are: present, swapped, and a file's page.
-    flags = pages >> np.uint64(61)
-    return bool(((flags == 0b100) | (flags == 0b010)).any())
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

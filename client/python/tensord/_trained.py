@@ -79,6 +79,8 @@ class _Walk:
         self.parts: list[Part] = []
         # By a layer's path in that: its new path, the part that stands for it, or None if it is left out.
         self._fates: dict[str, str | Part | None] = {}
+        # Telling that a class is no wrapper takes long, and a model has few classes.
+        self._ordinary: set[type] = set()
         self._visit(module, "", "")
         for key, value in state.items():
             path = key.rpartition(".")[0]
@@ -91,15 +93,17 @@ class _Walk:
                 self.parts.append(_single(key, joined(fate, key.removeprefix(joined(path, ""))), value))
 
     def _visit(self, layer: nn.Module, old: str, new: str) -> None:
-        if is_adapted(layer):
+        is_ordinary = type(layer) in self._ordinary
+        if not is_ordinary and is_adapted(layer):
             like = _below(new, functools.partial(base_state, layer))
             make = functools.partial(_below, new, functools.partial(merged_state, layer))
             self._fates[old] = part = Part(like, make, [], is_merged=True)
             self.parts.append(part)
-        elif (inner := _wrapped_child(layer)) is not None:
+        elif not is_ordinary and (inner := _wrapped_child(layer)) is not None:
             self._fates[old] = None
             self._visit(getattr(layer, inner), joined(old, inner), new)
         else:
+            self._ordinary.add(type(layer))
             self._fates[old] = new
             for name, child in layer._modules.items():
                 if child is not None:

@@ -32,9 +32,12 @@ class Spare:
         self._mapped: Weights | None = None
         self._is_fresh = False
 
-    def prepare(self, module: nn.Module) -> None:
-        """This asks the daemon, so it comes early: once a daemon has been stopped, the mapping would be a copy."""
-        if self._revision is not None and not self._is_fresh and runs_code_on_load(module):
+    def prepare(self) -> None:
+        """For a module that runs code on loading.
+
+        This asks the daemon, so it comes early: once a daemon has been stopped, the mapping would be a copy.
+        """
+        if self._revision is not None and not self._is_fresh:
             self._mapped, self._is_fresh = Weights(*self._revision), True
 
     def take(self, keys: Collection[str]) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tensord import _core
 from tensord._bundle import Bundle
 from tensord._errors import InvalidArgument, Unsupported
 from tensord._places import filled, places_of, quoted
 from tensord._staging import FLOATS, staged
 from tensord._subclasses import Descriptions, is_wrapper
+from tensord._torch_bridge import to_torch
 from tensord._torch_memory import address_of, extent_of, is_plain
 
 if TYPE_CHECKING:
@@ -122,16 +124,15 @@ class Weights:
         self.name = name
         self.bundle = value
         self.revision = revision or value.revision
-        self.device = torch.device(next((tensor.device for tensor in value.values()), "cpu"))
-        self.is_from_a_module = _MADE in value.meta
-        self.meta = {key: text for key, text in value.meta.items() if key not in _LOADERS_META}
-        self.tensors = value.torch()
+        keys, meta = value._native.keys(), value.meta
+        self.device = torch.device(value[keys[0]].device if keys else "cpu")
+        self.is_from_a_module = _MADE in meta
+        self.meta = {key: text for key, text in meta.items() if key not in _LOADERS_META}
+        self.exports = _core.Exports()
+        self.tensors = dict(zip(keys, to_torch(value._native, self.exports), strict=True))
+        self.address_by_key = dict(zip(keys, self.exports.addresses(), strict=True))
         # By address, a storage's key and size. Of those that begin at one address, the longest counts.
-        self.storages: dict[int, tuple[str, int]] = {}
-        for key, tensor in self.tensors.items():
-            storage = tensor.untyped_storage()
-            if (size := storage.nbytes()) > self.storages.get(address := storage.data_ptr(), ("", 0))[1]:
-                self.storages[address] = key, size
+        self.storages = self.exports.storages(keys)
         self.addresses = set(self.storages)
 
     def __str__(self) -> str:
