@@ -39,7 +39,8 @@ def _scan(table: int, first: int, after: int) -> bool:
     # The categories that are inverted, those that a page must all have, those of which it must have one, and those to
     # report.
     wanted = _OF_A_FILE, _OF_A_FILE, _PRESENT | _SWAPPED, _PRESENT
-    return fcntl.ioctl(table, _SCAN, bytearray(_SCAN_REQUEST.pack(_SCAN_REQUEST.size, 0, *where, *room, *wanted))) > 0
+    request = bytearray(_SCAN_REQUEST.pack(_SCAN_REQUEST.size, 0, *where, *room, *wanted))
+    return bool(fcntl.ioctl(table, _SCAN, request))
 
 
 def _read(table: int, first: int, after: int) -> bool:
