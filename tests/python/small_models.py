@@ -72,6 +72,13 @@ def _shrunk(settings, limits):
     return small
 
 
+def _setting(config, names, default):
+    """The first of these numbers that the config has, or one of the configs in it."""
+    configs = [config, *(one for one in vars(config).values() if isinstance(one, transformers.PretrainedConfig))]
+    found = (getattr(one, name, None) for one in configs for name in names.split())
+    return next((value for value in found if type(value) is int), default)
+
+
 def _inputs_for(model):
     config = model.config
     vision = getattr(config, "vision_config", None) or config
@@ -86,8 +93,37 @@ def _inputs_for(model):
     image = {"pixel_values": ramp(1, getattr(vision, "num_channels", 3), *size)} if size[0] <= 1024 else {}
     sound = {"input_values": ramp(1, 2000)}
     features = {"input_features": ramp(1, getattr(config, "num_mel_bins", 80), 3000)}
-    taken = inspect.signature(model.forward).parameters.keys()
     tried = [text, text | decoder, image, text | image, sound, sound | decoder, features, features | decoder]
+
+    bins = _setting(
+        config, "num_mel_bins input_feat_size input_feat_per_channel feature_size feature_projection_input_dim", 80
+    )
+    for frames in (ramp(1, 64, bins), ramp(1, bins, 100), ramp(1, bins, 3000)):
+        plain = {"input_features": frames}
+        tried += [plain, plain | decoder, plain | {"attention_mask": torch.ones(frames.shape[:2], dtype=torch.long)}]
+        tried += [plain | {"input_features_mask": torch.ones(1, frames.shape[2], dtype=torch.long)}]
+    tried += [{"input_values": ramp(1, _setting(config, "audio_channels", 1), 3840)}]
+    tried += [{"input_values": ramp(1, _setting(config, "max_length", 64), bins)}]
+
+    patch = _setting(config, "patch_size", 16)
+    patches = ramp(16, 3 * _setting(config, "temporal_patch_size", 1) * patch * patch)
+    grid = torch.tensor([[1, 4, 4]])
+    for one in (patches, patches.view(16, -1, patch, patch)):
+        tried += [{name: one, "grid_thw": grid} for name in ("hidden_states", "pixel_values")]
+    shapes = {"spatial_shapes": grid[:, 1:], "pixel_attention_mask": torch.ones(1, 16, dtype=torch.long)}
+    tried += [{"pixel_values": patches[None]} | shapes]
+    if size[0] <= 256:
+        video = ramp(1, _setting(config, "num_frames", 2), 3, *size)
+        tried += [{"pixel_values": video}, {"pixel_values_videos": video}]
+    # Detectors choose among more places than a small image has.
+    large = {"pixel_values": ramp(1, 3, 320, 320)}
+    tried += [large, text | large]
+
+    series = ramp(1, _setting(config, "context_length", 32), _setting(config, "num_input_channels", 1))
+    boxes = {"bbox": torch.zeros(1, 8, 4, dtype=torch.long)}
+    tried += [{"past_values": series}, {"past_values": series[..., 0]}, text | boxes, text | decoder | boxes]
+    tried += [text | {"use_cache": False}, {"inputs_embeds": ramp(1, 8, _setting(config, "hidden_size", 64))}]
+    taken = inspect.signature(model.forward).parameters.keys()
     return [inputs for inputs in tried if inputs and inputs.keys() <= taken]
 
 
