@@ -1,6 +1,7 @@
 """tensord.torch.detach and attach, and the loaders' ttl, evictable and persist."""
 
 import copy
+import errno
 import gc
 import pickle
 import random
@@ -11,12 +12,13 @@ import weakref
 import peft
 import pytest
 import torch
-from model_support import Tally, in_daemon, in_processes
+from model_support import Tally, after_the_next_get, in_daemon, in_processes
 from support import PATIENCE, PROGRAMS, Daemon, eventually, used_bytes
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import tensord
+from tensord import _pages
 from tensord.torch import attach, detach, info, load_module, publish, update
 from tensord.transformers import from_pretrained
 
@@ -137,6 +139,24 @@ def test_a_view_that_keeps_the_revision_is_named(client):
     assert torch.equal(view, Net().first.bias[:3])
 
 
+@pytest.mark.parametrize("way", ["_scan", "_read"])
+def test_a_write_is_found_with_and_without_the_kernels_scan(client, monkeypatch, way):
+    def refuse(*arguments):
+        raise OSError(errno.ENOTTY, "as before Linux 6.7")
+
+    if way == "_read":
+        monkeypatch.setattr(_pages, "_scan", refuse)
+    client.put("large", torch.ones(3 << 20))
+    tensor = client.get("large").torch()
+    begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    assert _pages.copies_pages_of(begin, end) is False
+    assert tensor.sum() == 3 << 20
+    assert _pages.copies_pages_of(begin, end) is False
+    tensor[-1] = 1
+    assert _pages.copies_pages_of(begin, end) is True
+    assert _pages.copies_pages_of(begin, (begin + end) // 2) is False
+
+
 def test_adapters_and_compiled_forms_go_on_working(client):
     def adapted(net):
         torch.manual_seed(9)
@@ -180,6 +200,16 @@ def test_what_the_loader_had_published_is_loaded_again(client, source, monkeypat
         assert torch.equal(run(model), output)
     assert client.info("net")["evictable"]
     assert 0 < client.info("net")["ttl"] <= 600
+
+
+def test_the_loader_knows_its_own_revision_although_that_goes_just_after_it_was_got(client, source):
+    load, run = source
+    output = run(load())
+    with after_the_next_get(lambda: client.remove("net")):
+        model = load()
+    detach(model)
+    assert attach(model) == client.info("net")["revision"]
+    assert torch.equal(run(model), output)
 
 
 @pytest.mark.parametrize("change", ["publish", "patch", "misfit"])

@@ -15,12 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensord._derived import Derived, adapted_parameters
 from tensord._detachment import Detachment
 from tensord._edits import Edits
-from tensord._errors import InvalidArgument, NotFound, OutOfMemory, Timeout
+from tensord._errors import InvalidArgument, NotFound, Timeout
 from tensord._layout import Layout
 from tensord._loading import Load, Reading
 from tensord._module_info import ModuleInfo
 from tensord._ordinary import with_ordinary_tensors
-from tensord._places import filled, layers_of, places_of, quoted
+from tensord._places import filled, layers_of, places_of, quoted, runs_code_on_load
 from tensord._private_bytes import bytes_outside_state, largest_first, warnings_of_private
 from tensord._residence import Residence, sizes_in
 from tensord._swap import Swap
@@ -71,7 +71,8 @@ class Attachment:
                 f"build() leaves {quoted(empty)} on the meta device, and loading {self.name!r} gives that no data; "
                 "make it a real tensor in build()"
             )
-        self._spare.prepare(module)
+        if runs_code_on_load(module):
+            self._spare.prepare()
         # Its build() may refer to the module, which could then never be freed if only this held it.
         vars(module)["_tensord_loader"], self._unkept_loader = self._unkept_loader, None
         _attachments[module] = self
@@ -100,10 +101,10 @@ class Attachment:
             raise InvalidArgument(f"the module is detached from {self.name!r}; attach() gives it the newest revision")
         _, loader = self._parts()
         try:
-            value = loader.client.get(self.name, timeout, newer_than=self._seen)
+            revision = loader.newer_than(self._seen, timeout)
         except (NotFound, Timeout):
             return None
-        return self._take(outermost, loader.examined(value), None, is_retry=False)
+        return self._take(outermost, revision, None, is_retry=False)
 
     def detach(self, outermost: nn.Module) -> None:
         with with_ordinary_tensors(), self._switching:
@@ -125,11 +126,9 @@ class Attachment:
     def attach(self, outermost: nn.Module, timeout: float | None) -> int:
         _, loader = self._parts()
         with with_ordinary_tensors():
-            value = self._newest(loader, timeout)
-            if value is None:
-                self._take(outermost, loader.obtain(timeout), timeout, is_retry=True)
-            elif value.revision != self._revision or not self._resume(value):
-                self._take(outermost, loader.examined(value), timeout, is_retry=True)
+            revision = self._newest(loader, timeout)
+            if revision is None or revision.value.revision != self._revision or not self._resume(revision.value):
+                self._take(outermost, revision or loader.obtain(timeout), timeout, is_retry=True)
         return self._revision
 
     def _parts(self) -> tuple[nn.Module, Loader]:
@@ -137,14 +136,10 @@ class Attachment:
         assert module is not None and loader is not None
         return module, loader
 
-    def _newest(self, loader: Loader, timeout: float | None) -> Any:
+    def _newest(self, loader: Loader, timeout: float | None) -> Revision | None:
         """None if the loader is to publish it again."""
         try:
-            return loader.client.get(self.name)
-        except OutOfMemory:
-            if not timeout:
-                raise
-            return loader.client.get(self.name, timeout)
+            return loader.present(timeout)
         except NotFound as error:
             if self._is_loaders:
                 return None
@@ -194,8 +189,9 @@ class Attachment:
                 self._restore(self._detachment, weights)
                 return weights.revision
             spare = Spare(weights, self._reading.spellings)
-            for one in (self._spare, spare):
-                one.prepare(module)
+            if runs_code_on_load(module):
+                self._spare.prepare()
+                spare.prepare()
             with self._switching:
                 if self._detachment is None and weights.revision <= (self._revision if is_retry else self._seen):
                     return None

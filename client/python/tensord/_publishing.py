@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensord._bundle import Bundle
-from tensord._errors import InvalidArgument, NotFound
+from tensord._errors import Changed, InvalidArgument, NotFound
 from tensord._places import quoted
 from tensord._ranks import Ranks
 from tensord._staging import Slot, Staging, identity_of, wrapped
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tensord._client import Client
+    from tensord._core import Tensor
 
 _PLACEMENT = ("pool", "memory", "device", "stream", "timeout")
 # With the values that ask for nothing.
@@ -65,6 +65,8 @@ class Publication:
         self._dtype = dtype
         self._options = options
         self._slots: dict[str, Slot] = {}
+        # The values that the parts are like, as tensord has checked and wrapped them.
+        self._wrapped: dict[str, Tensor] = {}
         self._staging: Staging | None = None
         self._failure: Exception | None = None
 
@@ -86,8 +88,8 @@ class Publication:
             if all(value is part.like[key] for key, value in made.items()):
                 at_hand |= made
             else:
-                self._fill(made)
-        self._fill(at_hand)
+                self._fill(made, {})
+        self._fill(at_hand, self._wrapped)
         return ranks.by_writer(self._put if only is None else self._patch)
 
     def _require_options_of_a_patch(self) -> None:
@@ -98,20 +100,22 @@ class Publication:
     def _allocate(self, parts: list[Part], *, is_patch: bool) -> None:
         slots = self._slots_for(parts)
         if is_patch:
-            slots = self._within_the_name(slots)
+            self._within_the_name(slots)
         options = self._options
-        record = {}
-        with contextlib.suppress(NotFound):
-            record = self._client.info(self._name)
-        if options["persist"] is None:
-            options["persist"] = record.get("persistent") and not (options["evictable"] or options["writable"])
         if options["pool"] is options["memory"] is options["device"] is None:
+            record = self._record()
             values = (value for part in parts for value in part.like.values())
             on_a_gpu = next((value.device for value in values if getattr(value, "is_cuda", False)), None)
             options.update({"pool": record["pool"]} if record else {"device": on_a_gpu})
         where = {option: options[option] for option in _PLACEMENT}
         self._slots = slots
         self._staging = Staging(slots, lambda size: self._client.empty(size, "uint8", **where))
+
+    def _record(self) -> dict[str, Any]:
+        try:
+            return self._client.info(self._name)
+        except NotFound:
+            return {}
 
     def _slots_for(self, parts: list[Part]) -> dict[str, Slot]:
         slots = {}
@@ -122,8 +126,7 @@ class Publication:
         entries: dict[str, Any] = entries_of(
             {key: value for key, value in state.items() if not is_dtensor(value)}, whole=True
         )
-        for key, value in entries.items():
-            wrapped(key, value)
+        self._wrapped = {key: wrapped(key, value) for key, value in entries.items()}
         for key, value in (entries | {key: value for key, value in state.items() if is_dtensor(value)}).items():
             if is_dtensor(value) and is_wrapper(value.to_local()):
                 raise InvalidArgument(f"the shards of {key!r} are no plain tensors; publish a gathered state dict")
@@ -132,8 +135,11 @@ class Publication:
             slots[key] = Slot.of(value, self._dtype if key in state else None, identity)
         return slots
 
-    def _within_the_name(self, slots: dict[str, Slot]) -> dict[str, Slot]:
-        """Workers would ignore a key that is new, and so go on with the old weights. A file has one key of each tie."""
+    def _within_the_name(self, slots: dict[str, Slot]) -> tuple[int, list[str]]:
+        """The name's revision, and the keys to replace in it. A file has one key of each tie.
+
+        Workers would ignore a key that is new, and so go on with the old weights.
+        """
         present = self._client.get(self._name)
         held = present if isinstance(present, Bundle) else {}
         kept = {key: slot for key, slot in slots.items() if key in held}
@@ -146,15 +152,15 @@ class Publication:
                     f"{self._name!r} has {key!r} as {held[key].dtype}{list(held[key].shape)}, not as "
                     f"{slot.dtype}{list(slot.shape)}; give its dtype, or publish the whole model"
                 )
-        return kept
+        return present.revision, list(kept)
 
-    def _fill(self, values: dict[str, Any]) -> None:
+    def _fill(self, values: dict[str, Any], already_wrapped: Mapping[str, Tensor]) -> None:
         """A failure is kept for later, because the other ranks need this one to go on gathering."""
         if self._staging is None or self._failure is not None:
             return
         try:
             entries = entries_of(values, whole=True)
-            self._staging.fill({key: tensor for key, tensor in entries.items() if key in self._slots})
+            self._staging.fill({key: tensor for key, tensor in entries.items() if key in self._slots}, already_wrapped)
         except Exception as error:
             self._failure = error
 
@@ -165,8 +171,21 @@ class Publication:
         return self._staging.tensors()
 
     def _put(self) -> int:
-        return self._client.put(self._name, self._tensors(), **self._options)
+        tensors, options = self._tensors(), self._options
+        # It asks only now, since a worker that starts may make the name persistent while the buffer is filled.
+        if options["persist"] is None and not (options["evictable"] or options["writable"]):
+            options["persist"] = self._record().get("persistent")
+        return self._client.put(self._name, tensors, **options)
 
     def _patch(self) -> int:
-        options = {option: self._options[option] for option in ("meta", "if_revision", "stream", "timeout")}
-        return self._client.patch(self._name, self._tensors(), **options)
+        """It patches only a revision that it has found the keys to fit."""
+        tensors, asked = self._tensors(), self._options["if_revision"]
+        options = {option: self._options[option] for option in ("meta", "stream", "timeout")}
+        while True:
+            revision, keys = self._within_the_name(self._slots)
+            options["if_revision"] = revision if asked is None else asked
+            try:
+                return self._client.patch(self._name, {key: tensors[key] for key in keys}, **options)
+            except Changed:
+                if asked is not None:
+                    raise
