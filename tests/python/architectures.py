@@ -45,7 +45,10 @@ class Reference:
         torch.manual_seed(0)
         plain = type(model).from_pretrained(folder).requires_grad_(False)
         self._tensors = {key: tensor.clone() for key, tensor in _tensors_of(plain).items()}
+        versions = {key: tensor._version for key, tensor in plain.named_parameters()}
         self._outputs = inputs and outputs_of(plain, inputs)
+        # RWKV rescales some weights when it first runs, and what a process writes to becomes its own.
+        self._unwritten = {key for key, tensor in plain.named_parameters() if tensor._version == versions.get(key)}
         # What no checkpoint has, transformers may draw at random or leave uninitialised.
         again = _tensors_of(type(model).from_pretrained(folder))
         self._varying = {key for key, tensor in self._tensors.items() if not torch.equal(tensor, again[key])}
@@ -55,7 +58,7 @@ class Reference:
         found, expected = _tensors_of(model), self._tensors
         steady = [{key: one for key, one in each.items() if key not in self._varying} for each in (found, expected)]
         torch.testing.assert_close(*steady, **exactly)
-        private = set(info(model).private_keys) & dict(model.named_parameters()).keys()
+        private = self._unwritten.intersection(info(model).private_keys)
         assert not private, f"{step}: {sorted(private)} are private"
         if self.has_outputs:
             torch.testing.assert_close(outputs_of(model, self._inputs), self._outputs, **exactly)

@@ -49,7 +49,11 @@ def logits(model):
 
 
 def expected(model, folder, **arguments):
-    return logits(type(model).from_pretrained(folder, **arguments))
+    plain = type(model).from_pretrained(folder, **arguments)
+    # torch 2.6 sums in another order for weights that are not aligned, as those of a mapped file may be.
+    for parameter in plain.parameters():
+        parameter.data = parameter.data.clone()
+    return logits(plain)
 
 
 def put(name, folder):
