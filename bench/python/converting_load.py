@@ -10,7 +10,7 @@ from typing import Any
 
 import real_model
 from free_memory import freshen
-from harness import Row, Worker, absent, check, floor_row, medians, speed_row, temporary_folder, verdict
+from harness import Row, Worker, absent, check, medians, speed_row, temporary_folder, time_row
 from stores import daemon
 
 import tensord
@@ -78,6 +78,4 @@ def measure(repetitions: int) -> Iterator[Row]:
         }
         seconds = medians(trials, repetitions)
     yield speed_row(work, seconds["ours"], "safetensors and `.to()`", seconds["theirs"], AT_LEAST)
-    met = verdict(seconds["ours"] <= AT_MOST * seconds["plain"])
-    row = floor_row(work, seconds["ours"], "`load` of 2 GiB of float32", seconds["plain"])
-    yield row._replace(target=f"at most {AT_MOST}x", verdict=met)
+    yield time_row(work, seconds["ours"], "`load` of 2 GiB of float32", seconds["plain"], AT_MOST)

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy
-from harness import PATIENCE_SECONDS, Row, Worker, absent, check, floor_row, medians, speed_row
+from harness import PATIENCE_SECONDS, Row, Worker, absent, check, gain_row, medians, speed_row
 from stores import daemon
 
 import tensord
@@ -112,6 +112,6 @@ def measure(repetitions: int) -> Iterator[Row]:
             seconds = medians(trials, repetitions)
         work = f"an epoch of a `DataLoader`, {batches} batches of {BATCH} images"
         if kind == "JPEG":
-            yield floor_row(f"{work} that are decoded from JPEG", seconds["ours"], "the default", seconds["default"])
+            yield gain_row(f"{work} that are decoded from JPEG", seconds["ours"], "the default", seconds["default"])
         else:
             yield speed_row(f"{work} of {kind}", seconds["ours"], "the default", seconds["default"], AT_LEAST)

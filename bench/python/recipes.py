@@ -9,7 +9,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Row, Timing, Worker, floor_row, medians, run_subjects, processes, temporary_folder
+from harness import Row, Timing, Worker, floor_row, medians, processes, run_subjects, temporary_folder
 from own_memory import own_bytes
 from support import Daemon, code_in, eventually, used_bytes
 

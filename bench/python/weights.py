@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy
 import stores
-from harness import Row, absent, check, floor_row, medians, speed_row, verdict
+from harness import Row, absent, check, floor_row, medians, speed_row, time_row
 from stores import Array, Store
 
 TENSORS = 300
@@ -91,6 +91,5 @@ def measure(repetitions: int) -> Iterator[Row]:
             theirs = absent(*peer.packages) or seconds[library, peer]
             yield speed_row(work, seconds[library, stores.Tensord], peer.label, theirs, target)
         ours, floor = seconds[library, stores.Tensord], seconds[library]
-        row = floor_row(work, ours, "touching them when they are mapped", floor)
-        targeted = row._replace(target=f"at most {AT_MOST}x", verdict=verdict(ours <= AT_MOST * floor))
-        yield targeted if library == "torch" else row
+        row = work, ours, "touching them when they are mapped", floor
+        yield time_row(*row, AT_MOST) if library == "torch" else floor_row(*row)

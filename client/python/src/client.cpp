@@ -265,7 +265,7 @@ void bind_names(ClientClass& type) {
       .def("load_foreign", load_foreign, "name"_a.none(), "paths"_a, "read"_a, "if_different"_a, "reload"_a,
            "timeout"_a.none(), "ttl"_a.none(), "evictable"_a, "persist"_a, "where"_a, "dtype"_a.none())
       .def("get_newer", get_newer, "name"_a.none(), "timeout"_a.none(), "newer_than"_a)
-      .def("get_present", get_present, "name"_a.none(), "timeout"_a)
+      .def("get_present", get_present, "name"_a.none(), "timeout"_a.none())
       .def(
           "remove",
           [](const Client& client, nb::handle name) {

@@ -131,11 +131,11 @@ class Detachment:
         self.empty(layers)
 
     def empty(self, layers: list[nn.Module]) -> None:
-        nothing: dict[torch.dtype, torch.Tensor] = {}
+        nothing: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         for tensor, _, (_, _, _, dtype) in self._slots:
-            if dtype not in nothing:
-                nothing[dtype] = torch.empty(0, dtype=dtype, device=self._device)
-            tensor.data = nothing[dtype]
+            if (kind := (dtype, tensor.device)) not in nothing:
+                nothing[kind] = tensor.new_empty(0)
+            tensor.data = nothing[kind]
         self._allow_running()
         refusal = self._refusal
         refusals = dict.fromkeys(_REFUSED, refusal)

@@ -140,7 +140,8 @@ class Publication:
 
         Workers would ignore a key that is new, and so go on with the old weights.
         """
-        present = self._client.get(self._name)
+        # Staging may have moved the name to a disk, from where it needs room to come back.
+        present = self._client._native.get_present(self._name, self._options["timeout"])[0]
         held = present if isinstance(present, Bundle) else {}
         kept = {key: slot for key, slot in slots.items() if key in held}
         covered = set(kept.values())

@@ -204,10 +204,12 @@ bool End::try_last(Lock& lock, std::uint32_t reasons, const std::function<bool()
 void End::lead(Lock& lock, Nanos deadline, std::uint32_t reasons) {
   // A forwarder's sender may be waiting for what has come back to the forwarder.
   if (join_.receiver) session_->channels().sweep_for_relays(lock);
+  // A receiver must not keep the buffers of its last answers mapped, whether it is busy or idle.
+  constexpr unsigned kWaitsBetweenSweeps = 64;
+  if (join_.receiver && ++waits_(lock) % kWaitsBetweenSweeps == 0) session_->channels().sweep(lock);
   const bool arrived = links_.watch(lock, sleeper(), reasons) || closed_;
   const bool changed = waiters_->lead(lock, deadline, arrived);
   if (changed && !arrived) return;
-  // An idle receiver must not keep the buffers of its last answers mapped.
   if (!changed && join_.receiver) session_->channels().sweep(lock);
   const Unlocked unlocked(lock);
   check_interrupt();

@@ -175,6 +175,7 @@ class End {
   std::uint64_t id_ = 0;
   // How many calls are asking the daemon for the links.
   Guarded<std::uint32_t, Locked> refreshing_;
+  Guarded<unsigned, Locked> waits_;
 };
 
 template <class Kind, class... Arguments>

@@ -124,6 +124,7 @@ class Envelope {
 
  private:
   static constexpr unsigned kTagBit = 55;
+  static_assert(std::uint64_t{1} << kTagBit == shared::kMaxPosition);
 
   static std::uint64_t head(std::size_t words, std::uint8_t flags) { return words << 16 | std::uint64_t{flags} << 24; }
   [[nodiscard]] std::uint8_t field(unsigned bit) const { return static_cast<std::uint8_t>(words_[1] >> bit); }
