@@ -145,7 +145,7 @@ def _write_json(rows: Sequence[Row], path: str) -> None:
 
 
 def run_subjects(subjects: Mapping[str, Callable[[], Iterable[Row]]]) -> None:
-    """Prints their table, and writes it to TENSORD_BENCH_JSON. If one fails, the rest run, and then the program exits."""
+    """Prints their table, and writes it to TENSORD_BENCH_JSON. If one fails, the program exits after the rest."""
     rows: list[Row] = []
     for number, (subject, measure) in enumerate(subjects.items(), 1):
         progress.begin(f"{subject}, subject {number} of {len(subjects)}")

@@ -93,7 +93,6 @@ class Detachment:
         self._storages = storages = residence.storages
         self._placeholders: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         self._originals: set[int] = set()
-        self._device = residence.device
         self._refusal = _Refusal(name)
         # Each layer's attributes.
         self._covered: list[dict[str, Any]] = []
