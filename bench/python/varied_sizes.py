@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy
-from harness import Row, medians, speed_row, verdict
+from harness import Row, Worker, medians, speed_row, verdict
 from stores import daemon
 
 import tensord
@@ -32,13 +33,23 @@ def _time_in_new_pool(sizes: Sequence[int], reserved: list[int]) -> float:
     return seconds
 
 
+def _time_numpy(sizes: Sequence[int]) -> float:
+    return _time_each(sizes, lambda size: numpy.empty(size, "uint8"))
+
+
+def _time_in_new_process(sizes: Sequence[int]) -> float:
+    """In this one, malloc may have kept enough from other subjects to need no new memory."""
+    with contextlib.closing(Worker(list, sizes)) as worker:
+        return float(worker.call(_time_numpy))
+
+
 def measure(repetitions: int) -> Iterator[Row]:
     at_random = numpy.random.default_rng(0).integers(MIB, 64 * MIB, 200).tolist()
     for label, sizes in (("random", at_random), ("growing", sorted(at_random))):
         reserved: list[int] = []
         trials = {
             "tensord": functools.partial(_time_in_new_pool, sizes, reserved),
-            "numpy": functools.partial(_time_each, sizes, lambda size: numpy.empty(size, "uint8")),
+            "numpy": functools.partial(_time_in_new_process, sizes),
         }
         seconds = medians(trials, repetitions)
         work = f"allocate and touch {label} sizes of 1 to 64 MiB"
