@@ -12,12 +12,15 @@ from matplotlib.figure import Figure
 
 # Each panel's title, and how the work that it shows starts.
 PANELS = {
+    "From a trainer's step to 4 workers": "from a step of",
+    "A 1080p frame to 4 processes": "a 1080p frame, filled",
     "Channel round trip, C++": "channel round trip of 64 B",
     "Channel round trip, Python": "a channel's round trip",
     "Obtain and touch 1 GiB of weights": "obtain 1 GiB in 300 tensors and touch every page, as NumPy",
     "put of 1 KiB": "`put` of 1 KiB",
     "get of 1 KiB": "`get` + `numpy()` of 1 KiB",
 }
+FLOORS = {"spinning ping-pong", "touching them when they are mapped"}
 OURS, THEIRS = "#1f6feb", "#9aa4af"
 
 
@@ -27,7 +30,9 @@ def _duration(seconds: float) -> str:
 
 
 def _bars(rows: list[dict[str, Any]], work: str) -> list[tuple[str, float, float]]:
-    chosen = [row for row in rows if row["work"].startswith(work) and "peer_median" in row and "met" in row]
+    chosen = [
+        row for row in rows if row["work"].startswith(work) and "peer_median" in row and row["peer"] not in FLOORS
+    ]
     bars = [(row["peer"].replace("`", ""), row["peer_median"], row["peer_p99"]) for row in chosen]
     bars += [("tensord", row["median"], row["p99"]) for row in chosen[:1]]
     return sorted(bars, key=lambda bar: -bar[1])
