@@ -16,7 +16,7 @@ PANELS = {
     "A 1080p frame to 4 processes": "a 1080p frame, filled",
     "Channel round trip, C++": "channel round trip of 64 B",
     "Channel round trip, Python": "a channel's round trip",
-    "Obtain and touch 1 GiB of weights": "obtain 1 GiB in 300 tensors and touch every page, as NumPy",
+    "Obtain and touch 1 GiB of weights": "obtain 1 GiB in 300 tensors and touch every page, as torch",
     "put of 1 KiB": "`put` of 1 KiB",
     "get of 1 KiB": "`get` + `numpy()` of 1 KiB",
 }
