@@ -38,6 +38,10 @@ def parameters(arguments):
     yield from (stars for stars, one in (("*", arguments.vararg), ("**", arguments.kwarg)) if one)
 
 
+def is_property(function):
+    return any(ast.unparse(one).endswith(("property", ".setter")) for one in function.decorator_list)
+
+
 def lines_of(node, path):
     if isinstance(node, ast.ClassDef):
         yield path
@@ -48,7 +52,7 @@ def lines_of(node, path):
             name = member.target.id if isinstance(member, ast.AnnAssign) else getattr(member, "name", "_")
             if not name.startswith("_") or (name.endswith("__") and name != "__init__"):
                 yield from lines_of(member, f"{path}.{name}")
-    elif isinstance(node, ast.AnnAssign) or node.decorator_list or path.endswith("__"):
+    elif isinstance(node, ast.AnnAssign) or is_property(node) or path.endswith("__"):
         yield path
     else:
         yield f"{path}()"

@@ -46,8 +46,8 @@ std::string through_codec(const std::string& bytes) {
 std::string every_message() {
   std::uint64_t count = 0;
   const Filler any{&count};
-  std::string text =
-      describe("Index", encode(fill<Index>(any))) + describe("Annotations", encode(fill<Annotations>(any)));
+  std::string text = describe("Index", encode(fill<Index>(any)));
+  text += describe("Annotations", encode(fill<Annotations>(any)));
   for (const Call& call : filled_choices(Call(), any))
     text += describe("Request", encode(Request{any, any, any, call}));
   for (const Result& result : filled_choices(Result(), any))
