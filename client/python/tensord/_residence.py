@@ -31,7 +31,6 @@ class Residence:
         self.bundle: Bundle = weights.bundle
         self.storages = weights.storages
         self.exports = weights.exports
-        self.device = weights.device
         self._is_mapped = weights.device.type == "cpu"
 
     def may_be_written(self) -> bool:
