@@ -7,6 +7,7 @@
 
 #include "base/fd.hpp"
 #include "base/mapped_file.hpp"
+#include "base/sizes.hpp"
 
 namespace tensord::formats {
 
@@ -14,8 +15,11 @@ namespace tensord::formats {
 // so each part passes through memory of the reader's own. Any number of threads may use it.
 class DirectReader {
  public:
-  // No part is longer than this.
-  explicit DirectReader(std::uint64_t longest) : longest_(longest) {}
+  // A multiple of the block size of all common disks.
+  static constexpr std::uint64_t kDiskBlock = 4 * kKiB;
+  // Wherever a part of this size starts, its blocks fit into 4 MiB. That is a whole number of most disks' longest
+  // requests, and a block more would take one of its own.
+  static constexpr std::uint64_t kLongestPart = 4 * kMiB - kDiskBlock;
 
   // `file` is open with O_DIRECT. Calls `use` with the bytes, which it may change. Returns false instead if they could
   // not all be read, for whatever reason. An ordinary read then either works or finds the cause.
@@ -26,7 +30,6 @@ class DirectReader {
   // Empty if there is no memory.
   MappedFile take_buffer();
 
-  std::uint64_t longest_;
   std::mutex mutex_;
   std::vector<MappedFile> spare_buffers_;
 };

@@ -19,7 +19,7 @@ namespace tensord::formats {
 namespace {
 
 // Small enough to share out evenly, and a multiple of every element's size.
-constexpr std::uint64_t kChunkBytes = 4 * kMiB;
+constexpr std::uint64_t kChunkBytes = DirectReader::kLongestPart;
 // More threads than this only compete for the memory bus.
 constexpr unsigned kMaxThreads = 8;
 // So that the disk has work while a chunk is being copied.
@@ -242,7 +242,7 @@ class Checkpoint::Reading {
   std::vector<SharedFile> files_;
   std::vector<Chunk> chunks_;
   std::uint64_t total_ = 0;
-  DirectReader direct_reader_{kChunkBytes};
+  DirectReader direct_reader_;
 
   std::mutex reporting_;
   std::uint64_t done_ = 0;
