@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Row, Timing, Worker, floor_row, medians, processes, run_subjects, temporary_folder
-from own_memory import own_bytes
-from support import Daemon, code_in, eventually, used_bytes
+from harness import Row, Timing, floor_row, medians, processes, run_subjects, temporary_folder
+from own_memory import WORKERS, added_mib
+from support import Daemon, code_in, eventually
 
 import tensord
 
 REPETITIONS = 7
-WORKERS = 4
 SIZES = {"4 KiB": 1 << 10, "6 MiB": 6 << 18, "96 MiB": 96 << 18}
 
 
@@ -177,15 +176,9 @@ def _load(kept: list[object], code: str, socket: str | None) -> None:
     release_heap()
 
 
-def _added_bytes(code: str, shared: bool) -> int:
-    with _daemon() as client, contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(contextlib.closing(Worker(list))) for _ in range(WORKERS)]
-        for worker in workers:
-            worker.call(len)
-        before = sum(worker.call(own_bytes) for worker in workers)
-        for worker in workers:
-            worker.call(_load, code, os.environ["TENSORD_SOCKET"] if shared else None)
-        return int(sum(worker.call(own_bytes) for worker in workers) - before + used_bytes(client))
+def _added(code: str, shared: bool) -> float:
+    with _daemon() as client:
+        return added_mib(client, list, _load, code, os.environ["TENSORD_SOCKET"] if shared else None)[0]
 
 
 def models() -> Iterator[Row]:
@@ -197,7 +190,7 @@ def models() -> Iterator[Row]:
         "ddpm-cifar10-32": diffuse,
         "resnet18": classify,
     }.items():
-        ours, theirs = (_added_bytes(code, shared) / 2**20 for shared in (True, False))
+        ours, theirs = (_added(code, shared) for shared in (True, False))
         sizes = f"{ours:.0f} MiB", f"{theirs:.0f} MiB without tensord", f"{ours / theirs:.2f}x the memory"
         yield Row(f"memory added by {WORKERS} workers, {work}", *sizes, "", "")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any
 
 import progress
 import real_model
-from harness import Row, Worker, absent, check
-from own_memory import own_bytes
+from harness import Row, absent, check
+from own_memory import WORKERS, added_mib
 from stores import daemon
 
 import tensord
 
-WORKERS = 4
 CONVERSIONS = {"int8": "quantised to int8", "float32": "converted to float32", "bfloat16": "as it is stored"}
 
 
@@ -38,14 +36,9 @@ def _serve(kept: list[Any], socket: str | None, folder: str, conversion: str) ->
 
 def _added(folder: str, conversion: str, shared: bool) -> tuple[float, float]:
     """The MiB, and the sum of the workers' outputs."""
-    with daemon() as socket, tensord.connect(socket, timeout=10) as client, contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(contextlib.closing(Worker(_with_imports))) for _ in range(WORKERS)]
-        for worker in workers:
-            worker.call(len)
-        before = sum(worker.call(own_bytes) for worker in workers)
-        output = sum(worker.call(_serve, socket if shared else None, folder, conversion) for worker in workers)
-        after = sum(worker.call(own_bytes) for worker in workers)
-        return (after - before + sum(pool["reserved_bytes"] for pool in client.pools())) / 2**20, output
+    with daemon() as socket, tensord.connect(socket, timeout=10) as client:
+        mib, outputs = added_mib(client, _with_imports, _serve, socket if shared else None, folder, conversion)
+    return mib, sum(outputs)
 
 
 def measure(repetitions: int) -> Iterator[Row]:
