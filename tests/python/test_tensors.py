@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,6 +36,12 @@ def test_empty_is_the_same_method_with_a_warm_cache(client):
     client.close()
     with pytest.raises(tensord.Closed):
         client.empty(6, "int16")
+
+
+def test_a_mock_of_a_client_takes_empty_for_a_method():
+    fake = mock.create_autospec(tensord.Client, instance=True)
+    fake.empty(6)
+    fake.empty.assert_called_once_with(shape=6)
 
 
 def test_a_tensor_describes_itself(client):

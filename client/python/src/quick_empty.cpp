@@ -64,11 +64,17 @@ PyObject* get_quick_empty(PyObject* callable, PyObject* instance, PyObject* type
   return get(function, instance, type);
 }
 
+// For those who look in the class's dictionary. With the function's __class__, unittest.mock takes it for a method.
+PyObject* attribute_of_quick_empty(PyObject* callable, PyObject* name) {
+  return PyObject_GetAttr(reinterpret_cast<QuickEmpty*>(callable)->function, name);
+}
+
 nb::object make_quick_empty(const nb::callable& function) {
   static std::array<PyMemberDef, 2> members{
       {{"__vectorcalloffset__", T_PYSSIZET, offsetof(QuickEmpty, call), READONLY}}};
-  static std::array<PyType_Slot, 4> slots{{{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+  static std::array<PyType_Slot, 5> slots{{{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                                            {Py_tp_descr_get, reinterpret_cast<void*>(get_quick_empty)},
+                                           {Py_tp_getattro, reinterpret_cast<void*>(attribute_of_quick_empty)},
                                            {Py_tp_members, members.data()}}};
   static PyType_Spec spec{"tensord._core.QuickEmpty", sizeof(QuickEmpty), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
