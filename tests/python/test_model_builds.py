@@ -119,6 +119,17 @@ def test_a_layer_without_data_that_build_leaves_outside_the_module_is_warned_of(
         load_module("net", lambda: helper() and seeded_layer())
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tiny_module_with_a_hook_that_changes_nothing_has_nothing_private(client):
+    def build():
+        net = nn.Linear(2, 2)
+        net.register_load_state_dict_post_hook(lambda *_: None)
+        return net
+
+    for _ in ("first", "later"):
+        assert tensord.torch.info(load_module("net", build)).private_keys == []
+
+
 def test_small_layers_that_are_not_registered_are_warned_of(client):
     def build():
         net = seeded_layer()

@@ -11,7 +11,7 @@ from support import used_bytes
 from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import tensord
-from tensord.torch import load_module, update
+from tensord.torch import attach, detach, load_module, update
 from tensord.transformers import from_pretrained
 
 TOKENS = torch.arange(3, 15)[None]
@@ -52,6 +52,26 @@ def test_distilgpt2_gives_the_logits_of_plain_from_pretrained(client):
     # Before version 5 the default is float32 and not the checkpoint's precision, and this config names none.
     assert (name if VERSION >= (5, 0) else name.rpartition(":")[0]) == f"transformers:{DISTILGPT2}:GPT2LMHeadModel"
     assert used_bytes(client) < 1.05 * bytes_of(plain)
+
+
+def test_rwkv_rescales_the_weights_of_each_revision_once(client, tmp_path):
+    plain = []
+    for seed in range(2):
+        torch.manual_seed(seed)
+        model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**SMALL, rescale_every=1))
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.rand_like(parameter)
+        model.save_pretrained(tmp_path / str(seed))
+        plain.append(AutoModelForCausalLM.from_pretrained(tmp_path / str(seed)))
+    model = from_pretrained(tmp_path / "0", name="rwkv")
+    assert same_output(model, plain[0])
+    detach(model)
+    attach(model)
+    assert same_output(model, plain[0])
+    client.load("rwkv", tmp_path / "1", if_different="replace")
+    with pytest.warns(UserWarning, match="had been changed"):
+        assert update(model)
+    assert same_output(model, plain[1])
 
 
 def test_workers_that_start_together_read_the_weights_once(client, folder, monkeypatch):

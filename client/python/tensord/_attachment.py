@@ -265,6 +265,7 @@ class Attachment:
                 load.warnings += caches.review(self.name)
                 if self._detachment is not None:
                     self._detachment.require_filled(str(weights), layers_of(outermost))
+            self._reading.after_update(module)
             self._note(module, weights, spare, load)
         self._derived.note(outermost, caches.stale)
         self._seen = weights.revision
@@ -290,11 +291,11 @@ class Attachment:
 
     def _note(self, module: nn.Module, weights: Weights, spare: Spare, load: Load) -> None:
         self._layout = Layout(module, "", load.own_state)
-        self._edits = Edits(module, weights)
+        self._residence = Residence(weights)
+        self._edits = Edits(module, weights, self._residence)
         load.private |= self._edits.written
         self._addresses = weights.addresses
         self._spare = spare
-        self._residence = Residence(weights)
         self._revision, self._meta = weights.revision, weights.meta
         self._unplaced = load.unplaced
         self._swap = Swap.after(load, module, weights)

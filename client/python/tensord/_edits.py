@@ -9,12 +9,13 @@ from torch import nn
 
 from tensord._places import filled, places_of, runs_code_on_load
 from tensord._subclasses import leaves_of
-from tensord._torch_memory import address_of, extent_of, has_copied_pages, is_plain, same_bits
+from tensord._torch_memory import address_of, extent_of, is_plain, same_bits
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator
 
     from tensord._bundle import Bundle
+    from tensord._residence import Residence
     from tensord._weights import Weights
 
 _SAMPLES_PER_AXIS = 4
@@ -31,7 +32,7 @@ def _leaves_of_parameters(module: nn.Module) -> Iterator[tuple[tuple[str, int], 
 class Edits:
     """A write through `.data` leaves no mark on a tensor, so this compares samples with what the daemon has."""
 
-    def __init__(self, module: nn.Module, weights: Weights) -> None:
+    def __init__(self, module: nn.Module, weights: Weights, residence: Residence) -> None:
         self._bundle: Bundle | None = weights.bundle
         # By key, the bytes of the parameters that the module's own code wrote to while it was loaded.
         self.written: dict[str, int] = {}
@@ -43,7 +44,7 @@ class Edits:
             if (key := keys.pop(extent_of(tensor), None)) is None:
                 continue
             is_changed = has_code and self._differs(tensor, key, may_be_rounded=False)
-            if is_changed or (has_code and has_copied_pages(tensor)):
+            if is_changed or (has_code and residence.is_written(tensor)):
                 self.written[at[0]] = self.written.get(at[0], 0) + tensor.nbytes
             if not is_changed:
                 self._sources[at] = key

@@ -33,6 +33,8 @@ class Reading:
     expects_files: bool = False
     # Gives an update's warnings of a revision that fits, and yet was made for another module.
     doubts: Callable[[Weights], list[str]] = lambda weights: []
+    # Runs once an update has overwritten what the module may have done to its own weights.
+    after_update: Callable[[nn.Module], None] = lambda module: None
 
 
 def _described(tensor: torch.Tensor) -> str:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from tensord._pages import copies_pages_of
 from tensord._subclasses import leaves_of, wrap_alike
 
 if TYPE_CHECKING:
@@ -57,11 +56,6 @@ def extent_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
     if not is_plain(tensor) or tensor.is_meta:
         return None
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def has_copied_pages(tensor: torch.Tensor) -> bool:
-    """Whether a write, even of the same values, has given this process its own copy of part of a mapped tensor."""
-    return tensor.is_cpu and bool(copies_pages_of(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes))
 
 
 def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -92,6 +92,7 @@ def from_pretrained(
         reading = Reading(
             functools.partial(spellings, model.base_model_prefix),
             doubts=functools.partial(doubts, request.config_digest),
+            after_update=_forget_rescaling,
         )
         return Attachment(model, weights, reading, loader, loader.has_published(revision), watch)
 
@@ -101,6 +102,13 @@ def from_pretrained(
     if getattr(model.config, dtype_key()) is None:
         setattr(model.config, dtype_key(), model.dtype)
     return model
+
+
+def _forget_rescaling(model: Any) -> None:
+    """RWKV rescales some weights in place when it first runs, and must do so again with new ones."""
+    for layer in model.modules():
+        if getattr(layer, "layers_are_rescaled", False):
+            layer.layers_are_rescaled = False
 
 
 def _device_from(device: object, device_map: object) -> torch.device | None:
