@@ -95,7 +95,8 @@ def triton() -> Iterator[Row]:
     from triton_server import Triton
 
     page = "docs/guides/triton.md"
-    with temporary_folder() as folder, Triton(Path(folder)) as server, _daemon(*code_in(page, "toml")):
+    settings = code_in(page, "toml")[0].removeprefix("[pool.default]")
+    with temporary_folder() as folder, Triton(Path(folder)) as server, _daemon(settings):
         os.environ["TRITON_URL"] = server.url
         recipe = _run(code_in(page, "python")[0])
         for size in ("4 KiB", "6 MiB"):

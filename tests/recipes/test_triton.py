@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 PAGE = "docs/guides/triton.md"
 FUNCTIONS, USE = code_in(PAGE, "python")
-(POOL,) = code_in(PAGE, "toml")
+(POOLS,) = code_in(PAGE, "toml")
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def daemon(monkeypatch):
-    with Daemon(settings=POOL) as started:
+    with Daemon(settings=POOLS.removeprefix("[pool.default]")) as started:
         monkeypatch.setenv("TENSORD_SOCKET", started.socket)
         yield started
 
