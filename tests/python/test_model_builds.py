@@ -130,6 +130,20 @@ def test_a_tiny_module_with_a_hook_that_changes_nothing_has_nothing_private(clie
         assert tensord.torch.info(load_module("net", build)).private_keys == []
 
 
+def test_a_hook_may_give_a_parameter_another_storage_over_the_same_bytes(client):
+    def rewrap(net, _):
+        net.tail.data = torch.from_numpy(net.whole.detach().numpy()[1:])[3:]
+
+    def build():
+        net, values = nn.Module(), torch.arange(8.0)
+        net.whole, net.tail = nn.Parameter(values), nn.Parameter(values[4:])
+        net.register_load_state_dict_post_hook(rewrap)
+        return net
+
+    for _ in ("first", "later"):
+        assert load_module("net", build).tail.tolist() == [4, 5, 6, 7]
+
+
 def test_small_layers_that_are_not_registered_are_warned_of(client):
     def build():
         net = seeded_layer()

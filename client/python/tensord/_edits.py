@@ -44,7 +44,7 @@ class Edits:
             if (key := keys.pop(extent_of(tensor), None)) is None:
                 continue
             is_changed = has_code and self._differs(tensor, key, may_be_rounded=False)
-            if is_changed or (has_code and residence.is_written(tensor)):
+            if is_changed or (has_code and address_of(tensor) in residence.storages and residence.is_written(tensor)):
                 self.written[at[0]] = self.written.get(at[0], 0) + tensor.nbytes
             if not is_changed:
                 self._sources[at] = key
